@@ -1,0 +1,1 @@
+"""Triton kernels, each beside its launcher. `backend` is what ops see of them."""

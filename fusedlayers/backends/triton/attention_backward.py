@@ -1,0 +1,285 @@
+"""Attention backward, written straight into a packed dQKV.
+
+One kernel owns blocks of queries and another blocks of keys. Both recompute the softmax, and in return
+nothing is summed with atomics, so results repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedlayers.backends.arguments import Attention
+from fusedlayers.backends.triton.attention_plan import AttentionPlan
+from fusedlayers.backends.triton.attention_scores import (
+    KEY,
+    QUERY,
+    VALUE,
+    Plane,
+    drop_weights,
+    find_plane,
+    key_ranges,
+    load_head,
+    load_softmax_stats,
+    load_statistic,
+    probabilities,
+    store_bias_partial,
+    store_head,
+    store_statistic,
+    stream_head,
+)
+from fusedlayers.backends.triton.launch import Kernel, cdiv
+from fusedlayers.backends.triton.tiles import dot
+from fusedlayers.host import Host, Tensor
+
+
+@triton.jit
+def score_gradients(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    grad: tl.tensor,
+    softmax_stats: tl.tuple,
+    expected: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    masked: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """The gradient of a [queries, keys] tile of scores, divided by dropout's `keep_scale`."""
+    products = dot(q, k.T, None, spec)
+    grad_weights = dot(grad, v.T, None, spec)
+    weights = probabilities(products, softmax_stats, query, key, False, masked, plane, spec)
+    if spec.dropout:
+        grad_weights = drop_weights(grad_weights, query, key, False, plane, spec)
+    return weights * (grad_weights - expected[:, None])
+
+
+@triton.jit
+def _sum_over_keys(
+    grad_q: tl.tensor,
+    resident: tl.tuple,
+    qkv: tl.tensor,
+    query: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    masked: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    q, grad, softmax_stats, expected = resident
+    for key in tl.range(
+        first, end, spec.block_keys, num_stages=spec.stages if spec.biased or not masked else 1
+    ):
+        k = stream_head(qkv, KEY, 3, key, spec.block_keys, not masked, plane, spec)
+        v = stream_head(qkv, VALUE, 3, key, spec.block_keys, not masked, plane, spec)
+        grad_scores = score_gradients(q, k, v, grad, softmax_stats, expected, query, key, masked, plane, spec)
+        grad_q = dot(grad_scores, k, grad_q, spec)
+    return grad_q
+
+
+@triton.jit
+def _store_partials(
+    partials: tl.tensor,
+    sequence: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    part: tl.constexpr,
+    tile: tl.tensor,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> None:
+    """There is a row of partials for every `spec.partial_rows` tokens; a taller tile zeroes the spare."""
+    rows = tl.cdiv(length, spec.partial_rows)
+    first = start // spec.partial_rows
+    store_bias_partial(partials, sequence * rows + first, part, tile, plane, spec)
+    for spare in tl.static_range(1, tile.shape[0] // spec.partial_rows):
+        if first + spare < rows:
+            zeros = tl.zeros((1, spec.block_head), tl.float32)
+            store_bias_partial(partials, sequence * rows + first + spare, part, zeros, plane, spec)
+
+
+@Kernel
+def _attention_backward_queries_kernel(
+    context: tl.tensor,
+    grad_context: tl.tensor,
+    stats: tl.tensor,
+    expectations: tl.tensor,
+    grad_qkv: tl.tensor,
+    partials: tl.tensor,
+    qkv: tl.tensor,
+    starts: tl.tensor,
+    origins: tl.tensor,
+    key_bias: tl.tensor,
+    key_extents: tl.tensor,
+    mask: tl.tensor,
+    seed: tl.tensor,
+    batch: tl.int32,
+    length: tl.int32,
+    mask_batch_stride: tl.int64,
+    mask_head_stride: tl.int64,
+    mask_query_stride: tl.int64,
+    mask_key_stride: tl.int64,
+    threshold: tl.uint32,
+    keep_scale: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(length, spec.block_queries)
+    index = tl.program_id(0) // blocks
+    scalars = (
+        batch,
+        length,
+        mask_batch_stride,
+        mask_head_stride,
+        mask_query_stride,
+        mask_key_stride,
+        threshold,
+    )
+    plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
+    query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries
+
+    q = load_head(qkv, QUERY, 3, query, spec.block_queries, plane, spec)
+    grad = load_head(grad_context, 0, 1, query, spec.block_queries, plane, spec)
+    out = load_head(context, 0, 1, query, spec.block_queries, plane, spec)
+    # The softmax-weighted mean of each query's weight gradients, which the keys' kernel needs too.
+    expected = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
+    store_statistic(expectations, index, query, expected, plane)
+
+    resident = (q, grad, load_softmax_stats(stats, query, False, plane, spec), expected)
+    grad_q = tl.zeros((spec.block_queries, spec.block_head), tl.float32)
+    first, middle, end = key_ranges(query, plane, spec)
+    if not spec.mask:
+        grad_q = _sum_over_keys(grad_q, resident, qkv, query, first, middle, False, plane, spec)
+    grad_q = _sum_over_keys(grad_q, resident, qkv, query, middle, end, True, plane, spec)
+    grad_q *= spec.scale * keep_scale
+    store_head(grad_qkv, QUERY, 3, query, grad_q, plane, spec)
+    if partials is not None:
+        _store_partials(partials, index // spec.heads, query, length, QUERY, grad_q, plane, spec)
+
+
+@triton.jit
+def _sum_over_queries(
+    grads: tl.tuple,
+    k: tl.tensor,
+    v: tl.tensor,
+    sources: tl.tuple,
+    key: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    edge: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """`edge` tiles may cross the diagonal or the sequence's end."""
+    grad_k, grad_v = grads
+    qkv, grad_context, stats, expectations = sources
+    masked: tl.constexpr = spec.biased or (edge and spec.causal)
+    for query in tl.range(first, end, spec.block_queries, num_stages=1 if edge else spec.stages):
+        q = stream_head(qkv, QUERY, 3, query, spec.block_queries, not edge, plane, spec)
+        grad = stream_head(grad_context, 0, 1, query, spec.block_queries, not edge, plane, spec)
+        softmax_stats = load_softmax_stats(stats, query, not edge, plane, spec)
+        expected = load_statistic(expectations, plane.index, query, 0.0, not edge, plane, spec)
+        products = dot(k, q.T, None, spec)
+        grad_weights = dot(v, grad.T, None, spec)
+        weights = probabilities(products, softmax_stats, query, key, True, masked, plane, spec)
+        if spec.dropout:
+            dropped = drop_weights(weights, query, key, True, plane, spec)
+            grad_scores = dropped * grad_weights - weights * expected[None, :]
+        else:
+            dropped = weights
+            grad_scores = weights * (grad_weights - expected[None, :])
+        grad_v = dot(dropped, grad, grad_v, spec)
+        grad_k = dot(grad_scores, q, grad_k, spec)
+    return grad_k, grad_v
+
+
+@Kernel
+def _attention_backward_keys_kernel(
+    grad_context: tl.tensor,
+    stats: tl.tensor,
+    expectations: tl.tensor,
+    grad_qkv: tl.tensor,
+    partials: tl.tensor,
+    qkv: tl.tensor,
+    starts: tl.tensor,
+    origins: tl.tensor,
+    key_bias: tl.tensor,
+    key_extents: tl.tensor,
+    mask: tl.tensor,
+    seed: tl.tensor,
+    batch: tl.int32,
+    length: tl.int32,
+    mask_batch_stride: tl.int64,
+    mask_head_stride: tl.int64,
+    mask_query_stride: tl.int64,
+    mask_key_stride: tl.int64,
+    threshold: tl.uint32,
+    keep_scale: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(length, spec.block_keys)
+    index = tl.program_id(0) // blocks
+    scalars = (
+        batch,
+        length,
+        mask_batch_stride,
+        mask_head_stride,
+        mask_query_stride,
+        mask_key_stride,
+        threshold,
+    )
+    plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
+    key = tl.program_id(0) % blocks * spec.block_keys
+
+    k = load_head(qkv, KEY, 3, key, spec.block_keys, plane, spec)
+    v = load_head(qkv, VALUE, 3, key, spec.block_keys, plane, spec)
+    zeros = tl.zeros((spec.block_keys, spec.block_head), tl.float32)
+    grads = (zeros, zeros)
+    sources = (qkv, grad_context, stats, expectations)
+    step: tl.constexpr = spec.block_queries
+    end = tl.where((key < plane.end_key) & (key + spec.block_keys > plane.first_key), plane.length, 0)
+    first = 0
+    if spec.causal:
+        first = tl.cdiv(key + spec.block_keys, step) * step
+        grads = _sum_over_queries(
+            grads, k, v, sources, key, key // step * step, tl.minimum(first, end), True, plane, spec
+        )
+    middle = tl.maximum(first, end // step * step)
+    grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, plane, spec)
+    grad_k, grad_v = _sum_over_queries(grads, k, v, sources, key, middle, end, True, plane, spec)
+
+    store_head(grad_qkv, KEY, 3, key, grad_k * (spec.scale * keep_scale), plane, spec)
+    grad_v *= keep_scale
+    store_head(grad_qkv, VALUE, 3, key, grad_v, plane, spec)
+    if partials is not None:
+        real = (key + tl.arange(0, spec.block_keys) < plane.length)[:, None]
+        _store_partials(
+            partials, index // spec.heads, key, length, VALUE, tl.where(real, grad_v, 0.0), plane, spec
+        )
+        # A key bias moves all of a query's scores alike, so its gradient is exactly zero.
+        _store_partials(partials, index // spec.heads, key, length, KEY, zeros, plane, spec)
+
+
+def attention_backward(
+    host: Host,
+    qkv: Tensor,
+    attention: Attention,
+    context: Tensor,
+    stats: Tensor,
+    grad_context: Tensor,
+    grad_qkv: Tensor,
+    want_partials: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Fill `grad_qkv`. Returns the expectations that `mask_gradient` takes, and column partial sums."""
+    plan = AttentionPlan(host, qkv, attention)
+    batch, length = attention.sequences[:2]
+    by_queries, by_keys = plan.spec("queries"), plan.spec("keys")
+    expectations = host.empty((plan.planes, stats.shape[1]), host.float32)
+    partials = None
+    if want_partials:
+        partials = host.empty((batch * cdiv(length, by_keys.partial_rows), qkv.shape[-1]), host.float32)
+    shared = (grad_context, stats, expectations, grad_qkv, partials)
+    programs = plan.planes * cdiv(length, by_queries.block_queries)
+    plan.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *shared))
+    programs = plan.planes * cdiv(length, by_keys.block_keys)
+    plan.launch(_attention_backward_keys_kernel, by_keys, programs, shared)
+    return expectations, partials

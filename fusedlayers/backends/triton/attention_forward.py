@@ -1,0 +1,134 @@
+"""Attention forward with an online softmax: no score matrix is ever stored."""
+
+import triton
+import triton.language as tl
+
+from fusedlayers.backends.arguments import Attention
+from fusedlayers.backends.triton.attention_plan import AttentionPlan
+from fusedlayers.backends.triton.attention_scores import (
+    KEY,
+    LOG2_E,
+    MINUS_INFINITY,
+    QUERY,
+    VALUE,
+    Plane,
+    drop_weights,
+    find_plane,
+    key_ranges,
+    load_head,
+    masked_scores,
+    store_head,
+    store_statistic,
+    stream_head,
+)
+from fusedlayers.backends.triton.launch import Kernel, cdiv
+from fusedlayers.backends.triton.tiles import dot
+from fusedlayers.host import Host, Tensor
+
+
+@triton.jit
+def _attend(
+    state: tl.tuple,
+    q: tl.tensor,
+    qkv: tl.tensor,
+    query: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    masked: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    context, peak, total = state
+    for key in tl.range(
+        first, end, spec.block_keys, num_stages=spec.stages if spec.biased or not masked else 1
+    ):
+        k = stream_head(qkv, KEY, 3, key, spec.block_keys, not masked, plane, spec)
+        products = dot(q, k.T, None, spec)
+        if masked:
+            scores = masked_scores(products, query, key, False, plane, spec)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shift = tl.where(new_peak == MINUS_INFINITY, 0.0, new_peak)
+            weights = tl.exp2((scores - shift[:, None]) * LOG2_E)
+        else:
+            new_peak = tl.maximum(peak, tl.max(products, 1) * spec.scale)
+            shift = new_peak
+            weights = tl.exp2(products * (spec.scale * LOG2_E) - (shift * LOG2_E)[:, None])
+        decay = tl.exp2((peak - shift) * LOG2_E)
+        peak = new_peak
+        total = total * decay + tl.sum(weights, 1)
+        if spec.dropout:
+            weights = drop_weights(weights, query, key, False, plane, spec)
+        v = stream_head(qkv, VALUE, 3, key, spec.block_keys, not masked, plane, spec)
+        context = dot(weights, v, context * decay[:, None], spec)
+    return context, peak, total
+
+
+@Kernel
+def _attention_forward_kernel(
+    out: tl.tensor,
+    stats: tl.tensor,
+    qkv: tl.tensor,
+    starts: tl.tensor,
+    origins: tl.tensor,
+    key_bias: tl.tensor,
+    key_extents: tl.tensor,
+    mask: tl.tensor,
+    seed: tl.tensor,
+    batch: tl.int32,
+    length: tl.int32,
+    mask_batch_stride: tl.int64,
+    mask_head_stride: tl.int64,
+    mask_query_stride: tl.int64,
+    mask_key_stride: tl.int64,
+    threshold: tl.uint32,
+    keep_scale: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(length, spec.block_queries)
+    scalars = (
+        batch,
+        length,
+        mask_batch_stride,
+        mask_head_stride,
+        mask_query_stride,
+        mask_key_stride,
+        threshold,
+    )
+    plane = find_plane(
+        tl.program_id(0) // blocks, starts, origins, key_bias, key_extents, mask, seed, scalars, spec
+    )
+    query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries  # causal: the longest first
+    if query >= plane.length:
+        return
+
+    q = load_head(qkv, QUERY, 3, query, spec.block_queries, plane, spec)
+    state = (
+        tl.zeros((spec.block_queries, spec.block_head), tl.float32),
+        tl.full((spec.block_queries,), MINUS_INFINITY, tl.float32),
+        tl.zeros((spec.block_queries,), tl.float32),
+    )
+    first, middle, end = key_ranges(query, plane, spec)
+    if not spec.mask:
+        state = _attend(state, q, qkv, query, first, middle, False, plane, spec)
+    context, peak, total = _attend(state, q, qkv, query, middle, end, True, plane, spec)
+
+    # A query with no visible key gets zero context.
+    peak = tl.where(total == 0, 0.0, peak)
+    total = tl.where(total == 0, 1.0, total)
+    store_head(out, 0, 1, query, context * (keep_scale / total)[:, None], plane, spec)
+    if stats is not None:
+        if spec.biased:
+            store_statistic(stats, 2 * plane.index, query, peak, plane)
+            store_statistic(stats, 2 * plane.index + 1, query, tl.log2(total), plane)
+        else:
+            store_statistic(stats, plane.index, query, peak * LOG2_E + tl.log2(total), plane)
+
+
+def attention_forward(
+    host: Host, qkv: Tensor, attention: Attention, context: Tensor, stats: Tensor | None
+) -> None:
+    """Fill `context` [tokens, width], and `stats` if given: a row a plane, or two under a mask."""
+    plan = AttentionPlan(host, qkv, attention)
+    spec = plan.spec("forward")
+    programs = plan.planes * cdiv(attention.sequences.length, spec.block_queries)
+    plan.launch(_attention_forward_kernel, spec, programs, (context, stats))

@@ -1,0 +1,240 @@
+"""A matrix product with bias, activation and dropout, or their backward, in its epilogue."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedlayers.backends.arguments import Activation
+from fusedlayers.backends.triton.activation import ActivationSpec, activate, activation_fields
+from fusedlayers.backends.triton.dropout import INNER_SITE, dropout_keys, dropout_scalars, dropout_scales
+from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
+from fusedlayers.backends.triton.tiles import dot, load_tile, load_vector, store_column_sums, store_tile
+from fusedlayers.host import DType, Host, Tensor
+
+
+class ProductTiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    slices: int = 1  # the epilogue works on this many column slices in turn, to spare registers
+    resident: int = 0  # programs on each multiprocessor, looping over tiles with TMA; 0 for one tile each
+    flatten: bool = True
+    tma_out: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class _ProductSpec(ActivationSpec):
+    columns: int
+    depth: int
+    transposed: bool  # the weight is stored [columns, depth]
+    backward: bool
+    precision: str
+    block_rows: int
+    block_columns: int
+    block_depth: int
+    slices: int
+    tma: bool
+    flatten: bool
+    tma_out: bool
+
+
+@triton.jit
+def _load(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.constexpr,
+    block_rows: tl.constexpr,
+    block_columns: tl.constexpr,
+    tma: tl.constexpr,
+) -> tl.tensor:
+    if tma:
+        tile = matrix.load([row, column])
+    else:
+        tile = load_tile(matrix, row, column, rows, columns, columns, block_rows, block_columns)
+    return tile
+
+
+@triton.jit
+def _store(
+    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, tile: tl.tensor, spec: tl.constexpr
+) -> None:
+    if spec.tma_out:
+        matrix.store([row, column], tile.to(matrix.dtype))
+    else:
+        store_tile(matrix, row, column, rows, spec.columns, spec.columns, tile)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tl.tuple:
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _column_slices(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    if count == 1:
+        slices = (tile,)
+    else:
+        left, right = _halves(tile)
+        slices = _column_slices(left, count // 2) + _column_slices(right, count // 2)
+    return slices
+
+
+@triton.jit
+def _accumulate(
+    x: tl.tensor, weight: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
+    for step in range(0, (spec.depth + spec.block_depth - 1) // spec.block_depth):
+        k = step * spec.block_depth
+        a = _load(x, row, k, rows, spec.depth, spec.block_rows, spec.block_depth, spec.tma)
+        if spec.transposed:
+            b = _load(
+                weight, column, k, spec.columns, spec.depth, spec.block_columns, spec.block_depth, spec.tma
+            ).T
+        else:
+            b = _load(
+                weight, k, column, spec.depth, spec.columns, spec.block_depth, spec.block_columns, spec.tma
+            )
+        total = dot(a, b, total, spec)
+    return total
+
+
+@Kernel
+def _product_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    projected: tl.tensor,  # the activation's input: written forward, read backward
+    hidden: tl.tensor,  # the activation's output, recomputed backward
+    bias: tl.tensor,
+    partials: tl.tensor,
+    seed: tl.tensor,
+    rows: tl.int32,
+    threshold: tl.uint32,
+    keep_scale: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    width: tl.constexpr = spec.block_columns // spec.slices
+    across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
+    down = tl.cdiv(rows, spec.block_rows)
+    if seed is not None:
+        keys = dropout_keys(seed, INNER_SITE, 0)
+
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.flatten):
+        # Neighbouring programs share a group of eight row bands, which keeps both operands in L2.
+        first_band = index // (8 * across) * 8
+        bands = tl.minimum(down - first_band, 8)
+        band = first_band + index % (8 * across) % bands
+        row = band * spec.block_rows
+        first_column = index % (8 * across) // bands * spec.block_columns
+        slices = _column_slices(_accumulate(x, weight, row, first_column, rows, spec), spec.slices)
+
+        for part in tl.static_range(spec.slices):
+            tile = slices[part]
+            column = first_column + part * width
+            if seed is not None:
+                factor = dropout_scales(keys, row, column, tile, threshold, keep_scale, spec.ptx)
+            if spec.backward:
+                saved = _load(
+                    projected, row, column, rows, spec.columns, spec.block_rows, width, spec.tma_out
+                )
+                value, slope = activate(saved.to(tl.float32), spec)
+                tile *= slope
+                if seed is not None:
+                    value *= factor
+                    tile *= factor
+                if hidden is not None:
+                    _store(hidden, row, column, rows, value, spec)
+                if partials is not None:
+                    store_column_sums(partials + band.to(tl.int64) * spec.columns, column, spec.columns, tile)
+            else:
+                if bias is not None:
+                    tile += load_vector(bias, column, spec.columns, width)
+                if projected is not None:
+                    _store(projected, row, column, rows, tile, spec)
+                if spec.activation != "":
+                    tile, _slope = activate(tile, spec)
+                if seed is not None:
+                    tile *= factor
+            _store(out, row, column, rows, tile, spec)
+
+
+@functools.cache
+def _spec(
+    host: Host,
+    tiles: ProductTiles,
+    columns: int,
+    depth: int,
+    transposed: bool,
+    backward: bool,
+    activation: str,
+    dtype: DType,
+) -> _ProductSpec:
+    return _ProductSpec(
+        columns,
+        depth,
+        transposed,
+        backward,
+        precision="ieee",
+        block_rows=tiles.rows,
+        block_columns=tiles.columns,
+        block_depth=tiles.depth,
+        slices=tiles.slices,
+        tma=tiles.resident > 0,
+        flatten=tiles.resident > 0 and tiles.flatten,
+        tma_out=tiles.resident > 0 and tiles.tma_out,
+        warps=tiles.warps,
+        stages=tiles.stages,
+        **activation_fields(host, activation, dtype),
+    )
+
+
+NO_ACTIVATION = Activation("", False, 0.0, None)
+
+
+def product(
+    host: Host,
+    tiles: ProductTiles,
+    rows: int,
+    x: Tensor,
+    weight: Tensor,
+    transposed: bool,
+    bias: Tensor | None = None,
+    activation: Activation = NO_ACTIVATION,
+    projected: Tensor | None = None,
+    backward: bool = False,
+    hidden: Tensor | None = None,
+    partials: Tensor | None = None,
+) -> Tensor:
+    """`dropout(activation(x @ weight + bias))`, keeping the activation's input in `projected`.
+
+    With `backward`, `x @ weight` is the gradient of that result, and the gradient of `projected` is
+    returned. `partials` [row bands, columns] then receives its column sums.
+    """
+    columns, depth = weight.shape if transposed else reversed(weight.shape)
+    name, _, rate, seed = activation
+    spec = _spec(host, tiles, columns, depth, transposed, backward, name, x.dtype)
+    out = host.empty((rows, columns), x.dtype)
+    programs = cdiv(rows, tiles.rows) * cdiv(columns, tiles.columns)
+    tilings: tuple[Tiling | None, ...] = ()
+    if tiles.resident:
+        programs = min(programs, tiles.resident * host.chip.multiprocessors)
+        weight_tiling = (
+            Tiling((columns, depth), (tiles.columns, tiles.depth))
+            if transposed
+            else Tiling((depth, columns), (tiles.depth, tiles.columns))
+        )
+        result = (
+            Tiling((rows, columns), (tiles.rows, tiles.columns // tiles.slices)) if tiles.tma_out else None
+        )
+        tilings = (Tiling((rows, depth), (tiles.rows, tiles.depth)), weight_tiling, result, result, result)
+    tensors = (x, weight, out, projected, hidden, bias, partials, seed if rate else None)
+    _product_kernel.launch(host, programs, tensors, (rows, *dropout_scalars(rate)), spec, tilings)
+    return out

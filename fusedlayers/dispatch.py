@@ -1,0 +1,111 @@
+"""Which back end serves a call, and why."""
+
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import NamedTuple
+
+from fusedlayers.host import Chip
+
+AUTO = "auto"
+PORTABLE = "portable"
+_INSTALL_LINES = {"triton": "pip install 'triton>=3.6'"}  # the kernel back ends
+_NAMES = (AUTO, *_INSTALL_LINES, PORTABLE)
+
+
+class BackendError(RuntimeError):
+    """None of the named back ends can serve a call."""
+
+
+class Call(NamedTuple):
+    """One forward call of an op. `reason` says why that back end served it."""
+
+    op: str
+    backend: str
+    reason: str
+
+
+def _validated(names: tuple[str, ...], source: str) -> tuple[str, ...]:
+    if not names:
+        raise ValueError(f"{source} needs at least one of {', '.join(_NAMES)}")
+    for name in names:
+        if name not in _NAMES:
+            raise ValueError(f"{source}: unknown back end {name!r}; choose from {', '.join(_NAMES)}")
+    return names
+
+
+def _names_from_environment() -> tuple[str, ...]:
+    names = os.environ.get("FUSEDLAYERS_BACKEND", "").replace(",", " ").split()
+    return _validated(tuple(names or [AUTO]), "FUSEDLAYERS_BACKEND")
+
+
+# Process-wide rather than thread-local, so that autograd's threads see them.
+named_backends = _names_from_environment()
+_open_traces: dict[int, list[Call]] = {}
+
+
+@contextmanager
+def use_backend(*names: str) -> Iterator[None]:
+    """Serve each op with the first named back end that can, and raise `BackendError` if none can."""
+    global named_backends
+    previous, named_backends = named_backends, _validated(names, "use_backend")
+    try:
+        yield
+    finally:
+        named_backends = previous
+
+
+@contextmanager
+def trace() -> Iterator[list[Call]]:
+    """Collect a `Call` for each op that runs forward inside the context."""
+    calls: list[Call] = []
+    _open_traces[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        del _open_traces[id(calls)]
+
+
+def record(call: Call) -> None:
+    if _open_traces:
+        for calls in tuple(_open_traces.values()):
+            calls.append(call)
+
+
+@functools.cache
+def load_backend(name: str) -> ModuleType:
+    return importlib.import_module(f"fusedlayers.backends.{name}.backend")
+
+
+@functools.cache
+def choose(op: str, names: tuple[str, ...], chip: Chip, dtype: str, obstacle: str | None) -> Call:
+    """Pick among `names`. `obstacle` says why no kernel covers this call, if none does."""
+    refusals = []
+    for name in names:
+        if name == PORTABLE:
+            return Call(op, PORTABLE, "; ".join(refusals) or "named")
+        if name == AUTO:
+            return _choose_automatically(op, chip, dtype, obstacle)
+        refusal = obstacle or _refusal(name, chip, dtype)
+        if refusal is None:
+            return Call(op, name, "named")
+        refusals.append(f"{name} cannot run {op}: {refusal}")
+    raise BackendError(f"{'; '.join(refusals)}. Name 'portable' last to allow a fallback.")
+
+
+def _choose_automatically(op: str, chip: Chip, dtype: str, obstacle: str | None) -> Call:
+    if chip.vendor == "cpu":
+        return Call(op, PORTABLE, "the tensors are not on a GPU")
+    refusal = obstacle or _refusal("triton", chip, dtype)
+    return Call(op, PORTABLE, refusal) if refusal else Call(op, "triton", "the tensors are on a GPU")
+
+
+def _refusal(name: str, chip: Chip, dtype: str) -> str | None:
+    try:
+        backend = load_backend(name)
+    except ImportError as error:
+        return f"{name} does not import ({error}); {_INSTALL_LINES[name]}"
+    return backend.refusal(chip, dtype)

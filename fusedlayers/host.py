@@ -1,0 +1,82 @@
+"""The few things that the core asks of a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+# A framework's own tensor. The core reads only `shape`, `dtype` and `data_ptr()`.
+Tensor = Any
+DType = Any
+
+FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+
+
+class Chip(NamedTuple):
+    """What kernels are compiled for and sized to."""
+
+    vendor: str  # "cuda", "hip" or "cpu"
+    arch: int | str  # 90 for sm_90, or "gfx942"
+    multiprocessors: int
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.arch == 90
+
+
+CPU = Chip("cpu", 0, 2)
+
+
+class Host(ABC):
+    """One framework's services on one device."""
+
+    def __init__(self, chip: Chip, dtypes: Mapping[str, DType]) -> None:
+        self.chip = chip
+        self.dtypes = dict(dtypes)
+        self.dtype_names = {dtype: name for name, dtype in dtypes.items()}
+        self.float32 = dtypes["float32"]
+        self.int32 = dtypes["int32"]
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        """An uninitialised contiguous tensor."""
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor: ...
+
+    @abstractmethod
+    def cast(self, tensor: Tensor, dtype: DType) -> Tensor: ...
+
+    @abstractmethod
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    @abstractmethod
+    def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
+        """Equal parts, each contiguous and with storage of its own."""
+
+    @abstractmethod
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        """In elements."""
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Tensor, transpose: bool, bias: Tensor | None) -> Tensor:
+        """`x @ weight + bias`, or with `weight.T`. The leading axes of `x` are flattened to rows."""
+
+    @abstractmethod
+    def matmul_add(self, total: Tensor, x: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        """`total + x @ weight` in the shape and dtype of `total`, which it may overwrite."""
+
+    @abstractmethod
+    def matmul_over_rows(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left.T @ right`, with the leading axes of both flattened to rows."""
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The handle of the framework's current stream on this device."""
+
+    @abstractmethod
+    def allows_tf32(self) -> bool: ...
+
+    def loading_kernels(self) -> AbstractContextManager[None]:
+        """Encloses the loading of a compiled kernel onto the device."""
+        return nullcontext()
