@@ -1,0 +1,12 @@
+"""Fused layers for PyTorch."""
+
+from fusedlayers.adapters import framework_installed, missing_framework
+
+__all__ = ["FusedTransformerEncoderLayer", "explain", "patch_model", "unpatch_model"]
+
+if framework_installed("torch"):
+    from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
+    from fusedlayers_torch.explain import explain
+    from fusedlayers_torch.patch import patch_model, unpatch_model
+else:
+    __getattr__ = missing_framework(__all__, "fusedlayers_torch needs PyTorch: pip install 'torch>=2.11'")
