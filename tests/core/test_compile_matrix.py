@@ -1,0 +1,15 @@
+import json
+import unittest
+
+from tests.compile_matrix import CASES, CHIPS
+from tests.environment import for_each, run_python
+
+
+class CompileMatrixTest(unittest.TestCase):
+    @for_each(**{name: name for name in CHIPS})
+    def test_kernels_compile_and_fit(self, chip):
+        result = run_python("-m", "tests.compile_matrix", chip, FUSEDLAYERS_TEST_COMPILE_ONLY="1")
+        self.assertEqual(result.returncode, 0, result.stderr[-3000:])
+        kernels = [json.loads(line) for line in result.stdout.splitlines()]
+        self.assertEqual({kernel["case"] for kernel in kernels}, set(CASES))
+        self.assertEqual([kernel for kernel in kernels if kernel["shared"] > CHIPS[chip][1]], [])

@@ -1,0 +1,84 @@
+"""What only a GPU can show."""
+
+import unittest
+from unittest import mock
+
+import torch
+
+from tests.cases import LayerCase
+from tests.environment import for_each, needs_gpu
+from tests.pytorch.support import TorchTest, layer_inputs, patched, results, stock_layer
+
+CASE = LayerCase(4, 128, 4, 64, 1024, padding="right")
+
+
+@needs_gpu
+class GpuTest(TorchTest):
+    def test_new_batch_sizes_and_lengths_compile_nothing(self):
+        from fusedlayers.backends.triton import launch
+
+        fused = patched(stock_layer(CASE, "bfloat16", 0.1))
+        with self.on_triton():
+            results(fused, layer_inputs(CASE, "bfloat16"))
+            with mock.patch.object(launch, "compile_kernel") as compile_kernel:
+                for batch, length in ((1, 1), (1, 16), (3, 77), (16, 200)):
+                    results(fused, layer_inputs(CASE._replace(batch=batch, length=length), "bfloat16"))
+        compile_kernel.assert_not_called()
+
+    def test_graph_replays_follow_their_input_and_draw_new_masks(self):
+        fused, inputs = patched(stock_layer(CASE, "bfloat16", 0.1)), layer_inputs(CASE, "bfloat16")
+        graphs, outputs = {}, {}
+        with self.on_triton(), torch.no_grad():
+            for training in (True, False):
+                fused.train(training)(**inputs)
+                with torch.cuda.graph(graphs.setdefault(training, torch.cuda.CUDAGraph())):
+                    outputs[training] = fused(**inputs)
+            inputs["src"].neg_()
+            inputs["src_key_padding_mask"].copy_(inputs["src_key_padding_mask"].flip(0))
+            graphs[False].replay()
+            self.assertTrue(torch.equal(outputs[False], fused(**inputs)))
+        graphs[True].replay()
+        first = outputs[True].clone()
+        graphs[True].replay()
+        self.assertFalse(torch.equal(first, outputs[True]))
+
+    def test_kernels_run_on_the_current_stream(self):
+        fused, src = patched(stock_layer(CASE, "bfloat16")), layer_inputs(CASE, "bfloat16")["src"].detach()
+        late = torch.zeros_like(src)
+        with self.on_triton(), torch.no_grad():
+            expected = fused(src)
+            torch.cuda.synchronize()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(10**8)
+                out = fused(late.copy_(src))
+            torch.cuda.synchronize()
+        self.assertTrue(torch.equal(out, expected))
+
+    @unittest.skipUnless(torch.cuda.device_count() > 1, "needs two GPUs")
+    def test_a_gpu_that_is_not_the_current_one(self):
+        fused, src = patched(stock_layer(CASE)), layer_inputs(CASE)["src"]
+        with self.on_triton():
+            expected = results(fused, {"src": src})
+            out = fused.to("cuda:1")(src.to("cuda:1"))
+        torch.testing.assert_close(out.double().cpu(), torch.from_numpy(expected["output"]))
+
+    @for_each(batch_first=True, sequence_first=False)
+    def test_more_than_2_to_the_31_elements(self, batch_first):
+        if torch.cuda.mem_get_info()[0] < 60 * 2**30:
+            self.skipTest("needs 60 GiB of free GPU memory")
+        self.addCleanup(torch.cuda.empty_cache)
+        case = LayerCase(2**16 + 8, 128, 4, 64, 256, batch_first=batch_first)
+        fused, axis = patched(stock_layer(case, "bfloat16")), 0 if batch_first else 1
+        shape = (case.batch, case.length) if batch_first else (case.length, case.batch)
+        src = torch.randn(*shape, case.width, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        self.assertGreater(src.numel(), 2**31)
+        tail = src.detach().narrow(axis, -4, 4).clone().requires_grad_()
+        upstream, found = torch.randn_like(tail), []
+        for x in (src, tail):
+            with self.on_triton():
+                out = fused(x).narrow(axis, -4, 4)
+            grad, *rest = torch.autograd.grad(out, [x, *fused.parameters()], upstream)
+            found.append([out.detach().clone(), grad.narrow(axis, -4, 4).clone(), *rest])
+            del out, grad
+        for large, small in zip(*found, strict=True):
+            self.assertLess((large - small).float().norm(), 0.01 * small.float().norm())
