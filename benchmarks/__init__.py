@@ -1,0 +1,1 @@
+"""Times fusedlayers beside its peers. Run `python -m benchmarks`."""

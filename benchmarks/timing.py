@@ -1,0 +1,49 @@
+"""The two clocks, and the hardware's measured limit."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Step = Callable[[], object]
+_ROUNDS = 7
+_ROUND_SECONDS = 0.03
+
+
+def _seconds(step: Step, calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def wall_times(steps: Mapping[str, Step]) -> dict[str, float]:
+    """Median microseconds of a call between two synchronisations, with the variants interleaved."""
+    calls = {name: max(3, round(_ROUND_SECONDS / _seconds(step, 3))) for name, step in steps.items()}
+    rounds = [{name: _seconds(step, calls[name]) for name, step in steps.items()} for _ in range(_ROUNDS)]
+    return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in steps}
+
+
+def _captured(step: Step) -> Step:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
+
+
+def gpu_times(steps: Mapping[str, Step]) -> dict[str, float]:
+    """As `wall_times`, for replays of a CUDA graph, which leave the host out."""
+    return wall_times({name: _captured(step) for name, step in steps.items()})
+
+
+def peak_flops(dtype: torch.dtype) -> float:
+    """The rate of a large matrix product on random data."""
+    left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=dtype)
+    torch.mm(left, right)
+    return 2 * 8192**3 / min(_seconds(lambda: torch.mm(left, right), 3) for _ in range(5))
