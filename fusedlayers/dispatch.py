@@ -83,7 +83,7 @@ def load_backend(name: str) -> ModuleType:
 @functools.cache
 def choose(op: str, names: tuple[str, ...], chip: Chip, dtype: str, obstacle: str | None) -> Call:
     """Pick among `names`. `obstacle` says why no kernel covers this call, if none does."""
-    refusals = []
+    refusals: list[str] = []
     for name in names:
         if name == PORTABLE:
             return Call(op, PORTABLE, "; ".join(refusals) or "named")

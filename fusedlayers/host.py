@@ -1,7 +1,7 @@
 """The few things that the core asks of a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -38,8 +38,8 @@ class Host(ABC):
         self.int32 = dtypes["int32"]
 
     @abstractmethod
-    def empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        """An uninitialised contiguous tensor."""
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Tensor]:
+        """A function that returns a new, uninitialised, contiguous tensor as cheaply as possible."""
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor: ...
@@ -48,22 +48,22 @@ class Host(ABC):
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor: ...
 
     @abstractmethod
-    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+    def concat(self, axis: int, *tensors: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
-        """Equal parts, each contiguous and with storage of its own."""
+    def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
+        """A contiguous copy of a range along `axis`."""
 
     @abstractmethod
-    def strides(self, tensor: Tensor) -> Sequence[int]:
+    def strides(self, tensor: Tensor) -> tuple[int, ...]:
         """In elements."""
 
     @abstractmethod
-    def matmul(self, x: Tensor, weight: Tensor, transpose: bool, bias: Tensor | None) -> Tensor:
+    def matmul(self, transpose: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`x @ weight + bias`, or with `weight.T`. The leading axes of `x` are flattened to rows."""
 
     @abstractmethod
-    def matmul_add(self, total: Tensor, x: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+    def matmul_add(self, transpose: bool, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         """`total + x @ weight` in the shape and dtype of `total`, which it may overwrite."""
 
     @abstractmethod

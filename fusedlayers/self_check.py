@@ -66,7 +66,8 @@ class SelfCheck(ABC):
         losses = self.train()
         print(
             f"Trained a stock encoder ({size.layers} layers, width {size.width}, "
-            f"batch {size.batch} x {size.length}) for {size.steps} steps: loss {losses[0]:.3f} -> {losses[-1]:.3f}"
+            f"batch {size.batch} x {size.length}) for {size.steps} steps: "
+            f"loss {losses[0]:.3f} -> {losses[-1]:.3f}"
         )
         exact, stock = self.results(False, "float64"), self.results(False, self.dtype)
         with use_backend(*backends), trace() as calls:

@@ -4,19 +4,19 @@ Eager calls go through a plain `autograd.Function`, or through nothing when no g
 Under `torch.compile` or a dispatch mode the same op runs inside two custom ops.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusedlayers import dispatch
 from fusedlayers.dispatch import PORTABLE, Call
-from fusedlayers.ops import OPS
-from fusedlayers.ops.block import Block
+from fusedlayers.ops.calls import run_backward, run_forward
+from fusedlayers.ops.op import OPS, Layout, Op
+from fusedlayers.plan import Planner
 from fusedlayers_torch.host import TorchHost, host_for
 
-_Result = TypeVar("_Result")
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -27,9 +27,14 @@ def _run_while_compiling(function: _Callable) -> _Callable:
     return function
 
 
+@_run_while_compiling
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # traced by torch 2.11's Dynamo, this is true under compile too
+
+
 def transform_in_progress(x: Tensor) -> str | None:
     """Why this call has to be made of torch's own ops, whichever back end is named."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return "the model is being exported"
     if torch.jit.is_tracing():
         return "the model is being traced"
@@ -59,7 +64,7 @@ def _choose(
     return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle)[1:]
 
 
-def run_fused(op: type[Block], options: Any, inputs: Any) -> Tensor | None:
+def run_fused(op: type[Op], options: Any, inputs: Any) -> Tensor | None:
     """Run `op` on kernels, or return None if the caller should run its `portable` form."""
     device = inputs.x.device
     backend, reason = _choose(
@@ -68,44 +73,37 @@ def run_fused(op: type[Block], options: Any, inputs: Any) -> Tensor | None:
     if backend == PORTABLE:
         record_portable(op.name, reason)
         return None
-    keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    if options.inner_dropout or options.residual_dropout:
-        # A tensor from torch's generator replays under checkpointing and changes at each graph replay.
-        inputs = inputs._replace(seed=torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device))
+    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs if tensor is not None])
+    # A seed tensor from torch's generator replays under checkpointing and changes at each graph replay.
+    needs_seed = op.needs_seed(options)
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        if needs_seed:
+            inputs = inputs._replace(seed=torch.randint(2**31, (2,), dtype=torch.int32, device=device))
         words = ",".join([op.name, backend, *(value for value in options if isinstance(value, str))])
         numbers = [float(value) for value in options if not isinstance(value, str)]
         fields = [index for index, tensor in enumerate(inputs) if tensor is not None]
         return _forward_op([inputs[index] for index in fields], fields, words, numbers, reason, keep)[0]
 
-    call = Call(op.name, backend, reason)
+    host, call = host_for(device), Call(op.name, backend, reason)
+    if needs_seed:
+        inputs = inputs._replace(seed=_on_device(host, TorchHost.draw_seed))
     if keep:
-        return _Function.apply((call, options), *inputs)
-    return _forward(call, options, inputs, False)[0]
+        return _Function.apply((host, call, options), *inputs)
+    return _on_device(host, run_forward, call, options, inputs, False)[0]
 
 
-def _on_device(host: TorchHost, function: Callable[..., _Result], *arguments: Any) -> _Result:
+def _on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) -> Any:
     if host.index is None or host.index == torch._C._cuda_getDevice():
-        return function(*arguments)
+        return function(host, *arguments)
     with torch.cuda.device(host.index):
-        return function(*arguments)
-
-
-def _forward(call: Call, options: Any, inputs: Any, keep: bool) -> tuple[Tensor, Any]:
-    host = host_for(inputs.x.device)
-    block = OPS[call.op](dispatch.load_backend(call.backend), host, options, inputs)
-    block.check()
-    dispatch.record(call)
-    return _on_device(host, block.forward, keep)
+        return function(host, *arguments)
 
 
 def _backward(
-    call: Call, options: Any, inputs: Any, saved: Any, grad: Tensor, wanted: Collection[str]
-) -> dict[str, Any]:
-    host = host_for(grad.device)
-    block = OPS[call.op](dispatch.load_backend(call.backend), host, options, inputs)
+    host: TorchHost, call: Call, options: Any, tensors: Sequence[Any], grad: Tensor, needed: tuple[bool, ...]
+) -> list[Any]:
     with torch._C._DisableAutocast():  # backward may be called inside a region that forward was not in
-        return _on_device(host, block.backward, grad.contiguous(), saved, wanted)
+        return _on_device(host, run_backward, call, options, tensors, grad.contiguous(), needed)
 
 
 def _refuse_double_backward(op: str) -> None:
@@ -118,58 +116,62 @@ def _refuse_double_backward(op: str) -> None:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: tuple[Call, Any], *tensors: Tensor | None) -> Tensor:
-        call, options = ctx.request = request
-        out, saved = _forward(call, options, OPS[call.op].Inputs._make(tensors), True)
-        ctx.save_for_backward(*tensors, *saved)
+    def forward(ctx: Any, request: tuple[TorchHost, Call, Any], *inputs: Tensor | None) -> Tensor:
+        host, call, options = ctx.request = request
+        out, *saved = _on_device(host, run_forward, call, options, inputs, True)
+        ctx.save_for_backward(*inputs, *saved)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        call, options = ctx.request
+        host, call, options = ctx.request
         _refuse_double_backward(call.op)
-        op, tensors = OPS[call.op], ctx.saved_tensors
-        names = op.Inputs._fields
-        wanted = {name for name, needed in zip(names, ctx.needs_input_grad[1:], strict=True) if needed}
-        inputs, saved = op.Inputs._make(tensors[: len(names)]), op.Saved._make(tensors[len(names) :])
-        grads = _backward(call, options, inputs, saved, grad, wanted)
-        return None, *(grads.get(name) if name in wanted else None for name in names)
+        return None, *_backward(host, call, options, ctx.saved_tensors, grad, ctx.needs_input_grad[1:])
 
 
-def _decode(
-    tensors: Sequence[Tensor], fields: Sequence[int], words: str, numbers: Sequence[float]
-) -> tuple[str, Block]:
-    """The back end's name, and the op with the options and inputs that `run_fused` flattened."""
-    name, backend, *texts = words.split(",")
-    op = OPS[name]
-    next_text, next_number = iter(texts).__next__, iter(numbers).__next__
-    options = op.Options._make(
-        next_text() if kind is str else kind(next_number()) for kind in op.Options.__annotations__.values()
-    )
-    present = dict(zip(fields, tensors, strict=True))
-    inputs = op.Inputs._make(present.get(index) for index in range(len(op.Inputs._fields)))
-    return backend, op(dispatch.load_backend(backend), host_for(inputs.x.device), options, inputs)
+class _Request(NamedTuple):
+    """What `run_fused` flattened into a custom op's arguments."""
+
+    host: TorchHost
+    call: Call
+    options: Any
+    inputs: Any
+
+    @classmethod
+    def decode(
+        cls, tensors: list[Tensor], fields: list[int], words: str, numbers: list[float], reason: str = ""
+    ) -> Self:
+        name, backend, *texts = words.split(",")
+        op, next_text, next_number = OPS[name], iter(texts).__next__, iter(numbers).__next__
+        options = op.Options._make(
+            next_text() if kind is str else kind(next_number())
+            for kind in op.Options.__annotations__.values()
+        )
+        present = dict(zip(fields, tensors, strict=True))
+        inputs = op.Inputs._make(present.get(index) for index in range(len(op.Inputs._fields)))
+        return cls(host_for(tensors[0].device), Call(name, backend, reason), options, inputs)
+
+    def layouts(self) -> list[Layout | None]:
+        plan = Planner(self.host, 0, False)
+        return OPS[self.call.op](
+            dispatch.load_backend(self.call.backend), plan, self.options, self.inputs
+        ).layouts()
 
 
 @torch.library.custom_op("fusedlayers::forward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def _forward_op(
     tensors: list[Tensor], fields: list[int], words: str, numbers: list[float], reason: str, keep: bool
 ) -> list[Tensor]:
-    backend, block = _decode(tensors, fields, words, numbers)
-    out, saved = _forward(Call(block.name, backend, reason), block.options, block.inputs, keep)
-    return [out, *(getattr(saved, name) for name in block.layouts()[1])] if keep else [out]
+    host, *request = _Request.decode(tensors, fields, words, numbers, reason)
+    return [tensor for tensor in _on_device(host, run_forward, *request, keep) if tensor is not None]  # type: ignore[arg-type]
 
 
 @_forward_op.register_fake
 def _forward_shapes(
     tensors: list[Tensor], fields: list[int], words: str, numbers: list[float], reason: str, keep: bool
 ) -> list[Tensor]:
-    _, block = _decode(tensors, fields, words, numbers)
-    result, saved = block.layouts()
-    return [
-        tensors[0].new_empty(shape, dtype=dtype)
-        for shape, dtype in (result, *(saved.values() if keep else ()))
-    ]
+    layouts = _Request.decode(tensors, fields, words, numbers).layouts()[: None if keep else 1]
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in filter(None, layouts)]
 
 
 @torch.library.custom_op("fusedlayers::backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
@@ -182,11 +184,13 @@ def _backward_op(
     numbers: list[float],
     needed: list[int],
 ) -> list[Tensor]:
-    backend, block = _decode(tensors, fields, words, numbers)
-    kept = block.Saved(**dict(zip(block.layouts()[1], saved, strict=True)))
-    wanted = [block.Inputs._fields[fields[index]] for index in needed]
-    grads = _backward(Call(block.name, backend, ""), block.options, block.inputs, kept, grad, wanted)
-    return [grads[name] for name in wanted]
+    host, call, options, inputs = request = _Request.decode(tensors, fields, words, numbers)
+    remaining, wanted = iter(saved), [fields[index] for index in needed]
+    kept = [layout and next(remaining) for layout in request.layouts()[1:]]
+    grads = _backward(
+        host, call, options, (*inputs, *kept), grad, tuple(field in wanted for field in range(len(inputs)))
+    )
+    return [grads[field] for field in wanted]
 
 
 @_backward_op.register_fake

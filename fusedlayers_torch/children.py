@@ -14,6 +14,9 @@ from torch.nn.modules import module as torch_module
 
 from fusedlayers_torch.host import DTYPE_NAMES
 
+Parameters = tuple[
+    Any, Any, Any, Any, Any, Any
+]  # the norm's, the output projection's and the input projection's
 LINEAR_TYPES = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
 _PLAIN_TYPES = (nn.Parameter, Tensor)
 
@@ -98,7 +101,7 @@ def checked_parameters(
     x: Tensor,
     x_name: str,
     autocast: torch.dtype | None,
-) -> list[Tensor | None]:
+) -> Any:
     """Contiguous parameters, given in the order of `BlockInputs`: the norm's two come first."""
     device, dtype = x.device, x.dtype
     result: list[Tensor | None] = []

@@ -6,10 +6,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fusedlayers.ops import AttentionBlock, MlpBlock
+from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
+from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers_torch import bridge, children
-from fusedlayers_torch.children import LINEAR_TYPES, changed, dropout_rate, weight_and_bias
+from fusedlayers_torch.children import LINEAR_TYPES, Parameters, changed, dropout_rate, weight_and_bias
 from fusedlayers_torch.layer_inputs import additive, check_masks, check_src
 
 _Stock = nn.TransformerEncoderLayer
@@ -129,7 +130,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             or (None if activation is None else changed(activation, "activation", (type(activation),)))
         )
 
-    def _attention_parameters(self, src: Tensor, autocast: torch.dtype | None) -> list[Any]:
+    def _attention_parameters(self, src: Tensor, autocast: torch.dtype | None) -> Parameters:
         modules: Any = self._modules
         attention = modules["self_attn"]
         parameters = (
@@ -139,7 +140,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         )
         return children.checked_parameters(parameters, _ATTENTION_NAMES, src, "src", autocast)
 
-    def _mlp_parameters(self, src: Tensor, autocast: torch.dtype | None) -> list[Any]:
+    def _mlp_parameters(self, src: Tensor, autocast: torch.dtype | None) -> Parameters:
         modules: Any = self._modules
         parameters = (
             *weight_and_bias(modules["norm2"]),
@@ -154,7 +155,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         mask: Tensor | None,
         padding: Tensor | None,
         is_causal: bool,
-        parameters: list[Any],
+        parameters: Parameters,
         autocast: torch.dtype | None,
     ) -> Tensor | None:
         modules: Any = self._modules
@@ -197,7 +198,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             return src + self._sa_block(self.norm1(src), mask, padding, is_causal=is_causal)
         return self.norm1(src + self._sa_block(src, mask, padding, is_causal=is_causal))
 
-    def _fused_mlp(self, x: Tensor, parameters: list[Any], autocast: torch.dtype | None) -> Tensor | None:
+    def _fused_mlp(self, x: Tensor, parameters: Parameters, autocast: torch.dtype | None) -> Tensor | None:
         modules: Any = self._modules
         options = BlockOptions(
             *children.block_dtypes(x, autocast, self.norm_first),

@@ -1,7 +1,8 @@
 """The core's `Host` for torch."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,9 +31,14 @@ class TorchHost(Host):
         super().__init__(_chip(device), DTYPES)
         self.device = device
         self.index = device.index if device.type == "cuda" else None
+        self._new_seed = self.allocator((2,), torch.int32)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
+        if self.index is None:
+            return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+        # Inductor's allocator, for the current GPU: a third of the cost of torch.empty.
+        strides = tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -40,35 +46,38 @@ class TorchHost(Host):
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
 
-    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(list(tensors), axis)
+    def concat(self, axis: int, *tensors: Tensor) -> Tensor:
+        return torch.cat(tensors, axis)
 
-    def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
-        return torch.split_copy(tensor, tensor.shape[axis] // parts, axis)  # type: ignore[func-returns-value, return-value]
+    def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
+        return tensor.narrow(axis, start, size).clone(memory_format=torch.contiguous_format)
 
-    def strides(self, tensor: Tensor) -> Sequence[int]:
+    def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.stride()
 
-    def matmul(self, x: Tensor, weight: Tensor, transpose: bool, bias: Tensor | None) -> Tensor:
+    def matmul(self, transpose: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if transpose:
             return torch.nn.functional.linear(_rows(x), weight, bias)
         return torch.mm(_rows(x), weight) if bias is None else torch.addmm(bias, _rows(x), weight)
 
-    def matmul_add(self, total: Tensor, x: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+    def matmul_add(self, transpose: bool, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         if total.dtype == x.dtype:
             _rows(total).addmm_(x, weight.t() if transpose else weight)
         else:
-            _rows(total).add_(self.matmul(x, weight, transpose, None))
+            _rows(total).add_(self.matmul(transpose, x, weight, None))
         return total
 
     def matmul_over_rows(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.mm(_rows(left).t(), _rows(right))
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.index)  # type: ignore[arg-type]
+        return 0 if self.index is None else torch._C._cuda_getCurrentRawStream(self.index)
+
+    def draw_seed(self) -> Tensor:
+        return self._new_seed().random_()
 
     def allows_tf32(self) -> bool:
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"  # type: ignore[attr-defined]
 
 
 host_for = functools.cache(TorchHost)

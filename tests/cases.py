@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 
 from fusedlayers.host import Chip
+from fusedlayers.plan import make_plan
 from tests.environment import DTYPES, ON_GPU
 
 
@@ -134,12 +135,12 @@ def kernel_route(route):
     if not route:
         yield
         return
-    from fusedlayers.backends.triton import attention_plan, linear
+    from fusedlayers.backends.triton import linear
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(linear, "SMALL_PRODUCT", 0))
         if route == "generic" or not ON_GPU:
             stack.enter_context(mock.patch.object(Chip, "is_hopper", route == "hopper"))
-        attention_plan._spec.cache_clear()
-        stack.callback(attention_plan._spec.cache_clear)
+        make_plan.cache_clear()
+        stack.callback(make_plan.cache_clear)
         yield

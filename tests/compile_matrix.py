@@ -4,13 +4,16 @@ Run as `python -m tests.compile_matrix sm_90 [case ...]`, with FUSEDLAYERS_TEST_
 """
 
 import json
+import math
 import sys
 from typing import NamedTuple
 from unittest import mock
 
-from fusedlayers.host import Chip, Host
-from fusedlayers.ops import AttentionBlock, MlpBlock
+from fusedlayers.host import Chip
+from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
+from fusedlayers.ops.mlp import MlpBlock
+from fusedlayers.plan import Planner, Slot
 
 # The chip, and the most shared memory that one program may use on it.
 CHIPS = {
@@ -54,58 +57,11 @@ CASES = {
 }
 
 
-class Shaped(NamedTuple):
-    """Stands for an aligned, contiguous tensor."""
-
-    shape: tuple
-    dtype: str
-
-    def data_ptr(self):
-        return 256
-
-
-class DryHost(Host):
-    def __init__(self, chip):
-        super().__init__(chip, {name: name for name in ("float32", "float16", "bfloat16", "int32", "bool")})
-
-    def empty(self, shape, dtype):
-        return Shaped(tuple(shape), dtype)
-
-    zeros = empty
-
-    def cast(self, tensor, dtype):
-        return Shaped(tensor.shape, dtype)
-
-    def concat(self, tensors, axis):
-        raise NotImplementedError("every case has packed weights")
-
-    split = concat
-
-    def strides(self, tensor):
-        strides = [1]
-        for size in tensor.shape[:0:-1]:
-            strides.insert(0, strides[0] * size)
-        return strides
-
-    def matmul(self, x, weight, transpose, bias):
-        return Shaped((x.shape[0], weight.shape[0 if transpose else 1]), x.dtype)
-
-    def matmul_add(self, total, x, weight, transpose):
-        return total
-
-    def matmul_over_rows(self, left, right):
-        return Shaped((left.shape[-1], right.shape[-1]), left.dtype)
-
-    def stream(self):
-        return 0
-
-    def allows_tf32(self):
-        return False
-
-
-def run_blocks(kernels, host, case):
+def plan_blocks(kernels, plan, case):
     def tensor(*shape, dtype=case.dtype):
-        return Shaped(shape, dtype)
+        return Slot(
+            1, shape, dtype, strides=tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        )
 
     batch, length, width = case.batch, case.length, case.heads * case.head_size
     options = BlockOptions(case.dtype, case.dtype, case.norm_first, 1e-5, case.dropout, case.dropout)
@@ -125,7 +81,7 @@ def run_blocks(kernels, host, case):
     blocks = [
         AttentionBlock(
             kernels,
-            host,
+            plan,
             options._replace(heads=case.heads, causal=case.causal, sequence_first=case.sequence_first),
             inputs(
                 3 * width,
@@ -140,7 +96,7 @@ def run_blocks(kernels, host, case):
     if case.mlp:
         mlp_options = options._replace(activation="gelu", gated=case.rotary_gated)
         blocks.append(
-            MlpBlock(kernels, host, mlp_options, inputs((8 if case.rotary_gated else 4) * width, 4 * width))
+            MlpBlock(kernels, plan, mlp_options, inputs((8 if case.rotary_gated else 4) * width, 4 * width))
         )
     for block in blocks:
         block.check()
@@ -157,12 +113,14 @@ def compile_case(chip, case):
 
     compiled = []
 
-    def compile_only(kernel, host, tensors, spec, tilings):
-        compiled.append(launch.compile_kernel(kernel.source(host, tensors, spec, tilings), chip, spec))
-        return lambda *arguments: None, None, None, None
+    def compile_only(host, source, spec):
+        compiled.append(launch.compile_kernel(source, chip, spec))
+        return mock.Mock()
 
-    with mock.patch.object(launch.Kernel, "_load", compile_only):
-        run_blocks(kernels, DryHost(chip), case)
+    names = {name: name for name in ("float32", "float16", "bfloat16", "int32", "bool")}
+    host = mock.Mock(chip=chip, dtypes=names, dtype_names=names, float32="float32", int32="int32")
+    with mock.patch.object(launch, "load_kernel", compile_only):
+        plan_blocks(kernels, Planner(host, 1, allows_tf32=False), case)
     return compiled
 
 

@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-from fusedlayers.host import Tensor
+from fusedlayers.plan import Slot
 
 
 class Rows(NamedTuple):
-    count: int
-    # When set, each row's result must not depend on `count`: tiles are chosen for this many rows,
+    actual: int
+    # When set, each row's result must not depend on `actual`: tiles are chosen for this many rows,
     # and BLAS, which reorders its sums as the row count changes, is never used.
     padded: int = 0
 
 
 class Norm(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
+    weight: Slot | None
+    bias: Slot | None
     eps: float
     rms: bool
 
@@ -23,7 +23,7 @@ class Activation(NamedTuple):
     name: str
     gated: bool  # the product's columns are [up, gate], and the result is up * activation(gate)
     rate: float
-    seed: Tensor | None
+    seed: Slot | None
 
 
 class Sequences(NamedTuple):
@@ -33,8 +33,8 @@ class Sequences(NamedTuple):
     length: int
     rows: int
     interleaved: bool  # row = position * batch + sequence
-    starts: Tensor | None  # packed: [batch + 1], each sequence's first row
-    origins: Tensor | None  # packed: [rows], each row's sequence * length + position
+    starts: Slot | None  # packed: [batch + 1], each sequence's first row
+    origins: Slot | None  # packed: [rows], each row's sequence * length + position
 
 
 class Attention(NamedTuple):
@@ -42,7 +42,7 @@ class Attention(NamedTuple):
     heads: int
     causal: bool
     rate: float
-    seed: Tensor | None
-    mask: Tensor | None  # broadcasts to [batch, heads, length, length]; additive, or True where hidden
-    key_bias: Tensor | None = None  # these two come from scan_key_mask
-    key_extents: Tensor | None = None
+    seed: Slot | None
+    mask: Slot | None  # broadcasts to [batch, heads, length, length]; additive, or True where hidden
+    key_bias: Slot | None = None  # these two come from scan_key_mask
+    key_extents: Slot | None = None

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 
 from fusedlayers.backends.arguments import Attention, Rows, Sequences
-from fusedlayers.host import Tensor
-from fusedlayers.ops.block import Block, Grads, InnerGrads, Layout
+from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
+from fusedlayers.ops.op import Grads, Layout
+from fusedlayers.plan import Slot
 
 MAX_HEAD_SIZE = 256
 
@@ -32,9 +33,7 @@ class AttentionBlock(Block):
             return Sequences(shape[1], shape[0], self.count, True, None, None)
         return Sequences(shape[0], shape[1], self.count, False, None, None)
 
-    def _attention(
-        self, sequences: Sequences, key_bias: Tensor | None, key_extents: Tensor | None
-    ) -> Attention:
+    def _attention(self, sequences: Sequences, key_bias: Slot | None, key_extents: Slot | None) -> Attention:
         options, inputs = self.options, self.inputs
         return Attention(
             sequences,
@@ -75,41 +74,41 @@ class AttentionBlock(Block):
         return sequences.batch * self.options.heads * (2 if masked else 1), (sequences.length + 15) // 16 * 16
 
     def inner_layouts(self) -> dict[str, Layout]:
-        host, sequences = self.host, self._sequences()
+        plan, sequences = self.plan, self._sequences()
         layouts: dict[str, Layout] = {
             "context": ((self.count, self.width), self.compute),
-            "softmax_stats": (self._stats_shape(sequences), host.float32),
+            "softmax_stats": (self._stats_shape(sequences), plan.float32),
         }
         if self.inputs.key_mask is not None:
-            layouts["key_bias"] = ((sequences.batch, sequences.length), host.float32)
-            layouts["key_extents"] = ((sequences.batch, 3), host.int32)
+            layouts["key_bias"] = ((sequences.batch, sequences.length), plan.float32)
+            layouts["key_extents"] = ((sequences.batch, 3), plan.int32)
         return layouts
 
-    def _token_buffer(self, sequences: Sequences, width: int) -> Tensor:
+    def _token_buffer(self, sequences: Sequences, width: int) -> Slot:
         """A packed matrix of full size can end in rows of no sequence, which attention never writes."""
         may_have_spare_rows = (
             sequences.starts is not None and self.count == sequences.batch * sequences.length
         )
-        return (self.host.zeros if may_have_spare_rows else self.host.empty)(
+        return (self.plan.zeros if may_have_spare_rows else self.plan.empty)(
             (self.count, width), self.compute
         )
 
     def inner_forward(
-        self, rows: Rows, operand: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
-    ) -> tuple[Tensor, dict[str, Tensor | None]]:
-        kernels, host, options, inputs = self.kernels, self.host, self.options, self.inputs
+        self, rows: Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool
+    ) -> tuple[Slot, dict[str, Slot | None]]:
+        kernels, plan, options, inputs = self.kernels, self.plan, self.options, self.inputs
         sequences = self._sequences()
-        qkv = kernels.linear(host, rows, operand, weight, options.weights_out_in, bias)
+        qkv = kernels.linear(plan, rows, operand, weight, options.weights_out_in, bias)
         if inputs.cos is not None:
-            kernels.rotate(host, qkv, inputs.cos, inputs.sin, sequences)
+            kernels.rotate(plan, qkv, inputs.cos, inputs.sin, sequences)
         key_bias = key_extents = None
         if inputs.key_mask is not None:
             only_mask = inputs.mask is None and not options.causal
-            key_bias, key_extents = kernels.scan_key_mask(host, inputs.key_mask, sequences, only_mask)
+            key_bias, key_extents = kernels.scan_key_mask(plan, inputs.key_mask, sequences, only_mask)
         context = self._token_buffer(sequences, self.width)
-        stats = host.empty(self._stats_shape(sequences), host.float32) if keep else None
+        stats = plan.empty(self._stats_shape(sequences), plan.float32) if keep else None
         kernels.attention_forward(
-            host, qkv, self._attention(sequences, key_bias, key_extents), context, stats
+            plan, qkv, self._attention(sequences, key_bias, key_extents), context, stats
         )
         if not keep:
             return context, {}
@@ -123,30 +122,30 @@ class AttentionBlock(Block):
 
     def inner_backward(
         self,
-        grad_branch: Tensor,
+        grad_branch: Slot,
         saved: BlockSaved,
         wanted: Collection[str],
         want_partials: bool,
         grads: Grads,
     ) -> InnerGrads:
-        kernels, host, inputs = self.kernels, self.host, self.inputs
+        kernels, plan, inputs = self.kernels, self.plan, self.inputs
         sequences = self._sequences()
         attention = self._attention(sequences, saved.key_bias, saved.key_extents)
         qkv, stats, rotary = saved.projected, saved.softmax_stats, inputs.cos is not None
         weight = self.operand(inputs.out_weight)
         grad_context = kernels.linear(
-            host, Rows(self.count), grad_branch, weight, not self.options.weights_out_in
+            plan, Rows(self.count), grad_branch, weight, not self.options.weights_out_in
         )
         grad_qkv = self._token_buffer(sequences, 3 * self.width)
         expectations, partials = kernels.attention_backward(
-            host, qkv, attention, saved.context, stats, grad_context, grad_qkv, want_partials and not rotary
+            plan, qkv, attention, saved.context, stats, grad_context, grad_qkv, want_partials and not rotary
         )
         if rotary:
-            partials = kernels.rotate(host, grad_qkv, inputs.cos, inputs.sin, sequences, True, want_partials)
+            partials = kernels.rotate(plan, grad_qkv, inputs.cos, inputs.sin, sequences, True, want_partials)
         for name in ("key_mask", "mask"):
             if name in wanted:
                 mask = getattr(inputs, name)
                 grads[name] = kernels.mask_gradient(
-                    host, qkv, attention, stats, grad_context, expectations, tuple(mask.shape), mask.dtype
+                    plan, qkv, attention, stats, grad_context, expectations, tuple(mask.shape), mask.dtype
                 )
         return InnerGrads(grad_qkv, partials, saved.context)

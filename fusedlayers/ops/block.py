@@ -5,14 +5,16 @@ Each is `norm(x + dropout(out_projection(inner(x))))`, or with the norm first,
 """
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from fusedlayers.backends.arguments import Norm, Rows
-from fusedlayers.host import FLOAT_DTYPES, DType, Host, Tensor
+from fusedlayers.host import FLOAT_DTYPES, DType
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
+from fusedlayers.ops.op import Grads, Layout, Op
+from fusedlayers.plan import Planner, Slot
 
 MAX_WIDTH = 32768  # the norm kernels hold a whole row
 MAX_ROWS = 2**30  # row indices are 32-bit, although addresses are not
@@ -20,27 +22,24 @@ MAX_ROWS = 2**30  # row indices are 32-bit, although addresses are not
 _IN_WEIGHTS = ("in_weight", "in_weight_2", "in_weight_3")
 _IN_BIASES = ("in_bias", "in_bias_2", "in_bias_3")
 
-Grads = dict[str, Tensor | None]
-Layout = tuple[tuple[int, ...], DType]
-
 
 class InnerGrads(NamedTuple):
-    projected: Tensor  # the gradient of the input projection's result
-    partials: Tensor | None  # partial sums of its columns
-    hidden: Tensor | None  # not a gradient: the output projection's operand
+    projected: Slot  # the gradient of the input projection's result
+    partials: Slot | None  # partial sums of its columns
+    hidden: Any  # not a gradient: the output projection's operand
 
 
-class Block(ABC):
-    """One call of a block, forward or backward."""
-
-    name: ClassVar[str]
+class Block(Op):
     Options = BlockOptions
     Inputs = BlockInputs
     Saved = BlockSaved
+    STRIDED = (BlockInputs._fields.index("key_mask"), BlockInputs._fields.index("mask"))
 
-    def __init__(self, kernels: ModuleType, host: Host, options: BlockOptions, inputs: BlockInputs) -> None:
-        self.kernels, self.host, self.options, self.inputs = kernels, host, options, inputs
-        self.compute = host.dtypes[options.compute_dtype]
+    def __init__(
+        self, kernels: ModuleType, plan: Planner, options: BlockOptions, inputs: BlockInputs
+    ) -> None:
+        super().__init__(kernels, plan, options, inputs)
+        self.compute = plan.dtypes[options.compute_dtype]
         *leading, self.width = inputs.x.shape
         self.count = math.prod(leading)
         self.norm = Norm(inputs.norm_weight, inputs.norm_bias, options.eps, options.rms_norm)
@@ -49,7 +48,6 @@ class Block(ABC):
 
     @classmethod
     def obstacle(cls, options: BlockOptions, inputs: BlockInputs) -> str | None:
-        """Why the kernels do not cover these valid inputs, if they do not."""
         shape = inputs.x.shape
         if options.compute_dtype not in FLOAT_DTYPES or options.result_dtype not in FLOAT_DTYPES:
             return f"the kernels take {', '.join(FLOAT_DTYPES)}"
@@ -58,6 +56,10 @@ class Block(ABC):
         if math.prod(shape[:-1]) > MAX_ROWS:
             return f"there are more than {MAX_ROWS} tokens"
         return None
+
+    @staticmethod
+    def needs_seed(options: BlockOptions) -> bool:
+        return options.inner_dropout > 0 or options.residual_dropout > 0
 
     @abstractmethod
     def inner_widths(self) -> tuple[int, int]:
@@ -69,14 +71,14 @@ class Block(ABC):
 
     @abstractmethod
     def inner_forward(
-        self, rows: Rows, operand: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
-    ) -> tuple[Tensor, dict[str, Tensor | None]]:
+        self, rows: Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool
+    ) -> tuple[Slot, dict[str, Slot | None]]:
         """The output projection's operand, and fields of `BlockSaved`."""
 
     @abstractmethod
     def inner_backward(
         self,
-        grad_branch: Tensor,
+        grad_branch: Slot,
         saved: BlockSaved,
         wanted: Collection[str],
         want_partials: bool,
@@ -85,7 +87,6 @@ class Block(ABC):
         """Carry `grad_branch` back to the input projection. Gradients of other inputs go into `grads`."""
 
     def check(self) -> None:
-        """Raise for shapes that would make a kernel read out of bounds."""
         inputs, options, width = self.inputs, self.options, self.width
         projected, hidden = self.inner_widths()
         part = projected // self.parts
@@ -100,69 +101,64 @@ class Block(ABC):
             rates = f"{options.inner_dropout} and {options.residual_dropout}"
             raise ValueError(f"{self.name}: dropout rates must be between 0 and 1, but are {rates}")
 
-    def refuse(self, field: str, expected: object) -> None:
-        actual = list(getattr(self.inputs, field).shape)
-        raise RuntimeError(f"{self.name}: {field} has shape {actual}, expected {expected}")
-
-    def layouts(self) -> tuple[Layout, dict[str, Layout]]:
-        """Shapes and dtypes of the result and of the saved tensors, for compilers that trace without data."""
-        result = self.host.dtypes[self.options.result_dtype]
+    def layouts(self) -> list[Layout | None]:
+        result = self.plan.dtypes[self.options.result_dtype]
         rows = (self.count, self.width)
-        saved = {"normed": (rows, self.compute)} if self.options.norm_first else {"summed": (rows, result)}
-        saved["norm_stats"] = ((self.count, 2), self.host.float32)
+        saved: dict[str, Layout] = (
+            {"normed": (rows, self.compute)} if self.options.norm_first else {"summed": (rows, result)}
+        )
+        saved["norm_stats"] = ((self.count, 2), self.plan.float32)
         saved["projected"] = ((self.count, self.inner_widths()[0]), self.compute)
-        return (tuple(self.inputs.x.shape), result), saved | self.inner_layouts()
+        saved |= self.inner_layouts()
+        return [(tuple(self.inputs.x.shape), result), *map(saved.get, BlockSaved._fields)]
 
-    def operand(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.dtype == self.compute else self.host.cast(tensor, self.compute)
+    def operand(self, tensor: Slot) -> Slot:
+        return self.plan.cast(tensor, self.compute)
 
-    def _in_weight(self) -> Tensor:
+    def _in_weight(self) -> Slot:
         if self.parts == 1:
             return self.operand(self.inputs.in_weight)
         parts = [getattr(self.inputs, name) for name in _IN_WEIGHTS[: self.parts]]
-        return self.operand(self.host.concat(parts, self.out_axis))
+        return self.operand(self.plan.concat(parts, self.out_axis))
 
-    def _in_bias(self) -> Tensor | None:
+    def _in_bias(self) -> Slot | None:
         if self.parts == 1:
             return self.inputs.in_bias
         parts = [getattr(self.inputs, name) for name in _IN_BIASES[: self.parts]]
         model = next((part for part in parts if part is not None), None)
         if model is None:
             return None
-        return self.host.concat(
-            [self.host.zeros(model.shape, model.dtype) if part is None else part for part in parts], 0
+        return self.plan.concat(
+            [self.plan.zeros(model.shape, model.dtype) if part is None else part for part in parts], 0
         )
 
-    def forward(self, keep: bool) -> tuple[Tensor, BlockSaved | None]:
-        """The result and, with `keep`, what `backward` needs."""
-        kernels, host, options, inputs, count = self.kernels, self.host, self.options, self.inputs, self.count
-        x, result = inputs.x, host.dtypes[options.result_dtype]
+    def forward(self, keep: bool) -> tuple[Slot, BlockSaved | None]:
+        kernels, plan, options, inputs, count = self.kernels, self.plan, self.options, self.inputs, self.count
+        x, result = inputs.x, plan.dtypes[options.result_dtype]
         # Packed inference promises each sequence the same bits whatever else is in the batch.
         rows = Rows(count, 0 if keep or inputs.slots is None else math.prod(inputs.slots.shape))
-        norm_stats = host.empty((count, 2), host.float32) if keep else None
+        norm_stats = plan.empty((count, 2), plan.float32) if keep else None
         normed = summed = None
         if options.norm_first:
-            operand = normed = host.empty((count, self.width), self.compute)
-            kernels.norm_forward(host, count, x, normed, self.norm, stats=norm_stats)
+            operand = normed = plan.empty((count, self.width), self.compute)
+            kernels.norm_forward(plan, count, x, normed, self.norm, stats=norm_stats)
         else:
             operand = self.operand(x)
 
         hidden, saved = self.inner_forward(rows, operand, self._in_weight(), self._in_bias(), keep)
-        branch = kernels.linear(host, rows, hidden, self.operand(inputs.out_weight), options.weights_out_in)
-        del hidden
+        branch = kernels.linear(plan, rows, hidden, self.operand(inputs.out_weight), options.weights_out_in)
 
-        out = host.empty(x.shape, result)
+        out = plan.empty(x.shape, result)
         residual = (inputs.out_bias, x, options.residual_dropout, inputs.seed)
         if options.norm_first:
-            kernels.norm_forward(host, count, branch, out, None, *residual)
+            kernels.norm_forward(plan, count, branch, out, None, *residual)
         else:
-            summed = host.empty((count, self.width), result) if keep else None
-            kernels.norm_forward(host, count, branch, out, self.norm, *residual, summed, norm_stats)
+            summed = plan.empty((count, self.width), result) if keep else None
+            kernels.norm_forward(plan, count, branch, out, self.norm, *residual, summed, norm_stats)
         return out, BlockSaved(normed, summed, norm_stats, **saved) if keep else None
 
-    def backward(self, grad_out: Tensor, saved: BlockSaved, wanted: Collection[str]) -> Grads:
-        """Gradients of the inputs named in `wanted`, each in its input's shape and dtype."""
-        host, options, inputs = self.host, self.options, self.inputs
+    def backward(self, grad_out: Slot, saved: BlockSaved, wanted: Collection[str]) -> Grads:
+        plan, options, inputs = self.plan, self.options, self.inputs
         grads: Grads = {}
         grad_residual, grad_branch = self._residual_backward(grad_out, saved, wanted, grads)
         biases = _IN_BIASES[: self.parts]
@@ -172,17 +168,16 @@ class Block(ABC):
         )
         if "out_weight" in wanted:
             grads["out_weight"] = self._weight_gradient(grad_branch, hidden, inputs.out_weight.dtype)
-        del grad_branch, hidden
         self._finish_sums(partials, biases, wanted, grads)
 
         weights = _IN_WEIGHTS[: self.parts]
         if any(name in wanted for name in weights):
-            operand = saved.normed if options.norm_first else self.operand(inputs.x)
+            operand = saved.normed or self.operand(inputs.x)
             grad = self._weight_gradient(grad_projected, operand, inputs.in_weight.dtype)
             grads.update(
                 zip(
                     weights,
-                    (grad,) if self.parts == 1 else host.split(grad, self.parts, self.out_axis),
+                    plan.split(grad, self.parts, self.out_axis),
                     strict=True,
                 )
             )
@@ -190,12 +185,12 @@ class Block(ABC):
         transposed = not options.weights_out_in
         if not options.norm_first:
             if "x" in wanted:
-                grads["x"] = host.matmul_add(grad_residual, grad_projected, self._in_weight(), transposed)
+                grads["x"] = plan.matmul_add(grad_residual, grad_projected, self._in_weight(), transposed)
         elif "x" in wanted or "norm_weight" in wanted or "norm_bias" in wanted:
             grad_normed = self.kernels.linear(
-                host, Rows(self.count), grad_projected, self._in_weight(), transposed
+                plan, Rows(self.count), grad_projected, self._in_weight(), transposed
             )
-            grads["x"] = host.empty(inputs.x.shape, inputs.x.dtype) if "x" in wanted else None
+            grads["x"] = plan.empty(inputs.x.shape, inputs.x.dtype) if "x" in wanted else None
             self._norm_backward(
                 grad_normed,
                 self.norm,
@@ -210,15 +205,15 @@ class Block(ABC):
         return grads
 
     def _residual_backward(
-        self, grad_out: Tensor, saved: BlockSaved, wanted: Collection[str], grads: Grads
-    ) -> tuple[Tensor | None, Tensor]:
+        self, grad_out: Slot, saved: BlockSaved, wanted: Collection[str], grads: Grads
+    ) -> tuple[Any, Any]:
         """Gradients of the post-norm residual and of the output projection's result."""
-        host, options, x = self.host, self.options, self.inputs.x
+        plan, options, x = self.plan, self.options, self.inputs.x
         rate = options.residual_dropout
-        grad_residual = None if options.norm_first or "x" not in wanted else host.empty(x.shape, x.dtype)
+        grad_residual = None if options.norm_first or "x" not in wanted else plan.empty(x.shape, x.dtype)
         twin = grad_out if options.norm_first else grad_residual
         shares_twin = twin is not None and not rate and twin.dtype == self.compute
-        grad_branch = None if shares_twin else host.empty((self.count, self.width), self.compute)
+        grad_branch = None if shares_twin else plan.empty((self.count, self.width), self.compute)
         self._norm_backward(
             grad_out,
             None if options.norm_first else self.norm,
@@ -236,7 +231,7 @@ class Block(ABC):
 
     def _norm_backward(
         self,
-        grad: Tensor,
+        grad: Slot,
         norm: Norm | None,
         sums: Sequence[str],
         wanted: Collection[str],
@@ -244,21 +239,20 @@ class Block(ABC):
         **tensors: Any,
     ) -> None:
         want_partials = any(name in wanted for name in sums)
-        partials = self.kernels.norm_backward(self.host, self.count, grad, norm, want_partials, **tensors)
+        partials = self.kernels.norm_backward(self.plan, self.count, grad, norm, want_partials, **tensors)
         self._finish_sums(partials, sums, wanted, grads)
 
     def _finish_sums(
-        self, partials: Tensor | None, names: Sequence[str], wanted: Collection[str], grads: Grads
+        self, partials: Slot | None, names: Sequence[str], wanted: Collection[str], grads: Grads
     ) -> None:
         if partials is not None:
             parameters = [getattr(self.inputs, name) if name in wanted else None for name in names]
             for name, grad in zip(
-                names, self.kernels.finish_sums(self.host, partials, parameters), strict=True
+                names, self.kernels.finish_sums(self.plan, partials, parameters), strict=True
             ):
                 if grad is not None:
                     grads[name] = grad
 
-    def _weight_gradient(self, grad: Tensor, operand: Tensor, dtype: DType) -> Tensor:
+    def _weight_gradient(self, grad: Slot, operand: Slot, dtype: DType) -> Slot:
         left, right = (grad, operand) if self.options.weights_out_in else (operand, grad)
-        product = self.host.matmul_over_rows(left, right)
-        return product if product.dtype == dtype else self.host.cast(product, dtype)
+        return self.plan.cast(self.plan.matmul_over_rows(left, right), dtype)

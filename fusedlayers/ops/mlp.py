@@ -3,9 +3,10 @@
 from collections.abc import Collection
 
 from fusedlayers.backends.arguments import Activation, Rows
-from fusedlayers.host import Tensor
-from fusedlayers.ops.block import Block, Grads, InnerGrads, Layout
+from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
+from fusedlayers.ops.op import Grads, Layout
+from fusedlayers.plan import Slot
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
@@ -33,23 +34,23 @@ class MlpBlock(Block):
         return Activation(options.activation, options.gated, options.inner_dropout, self.inputs.seed)
 
     def inner_forward(
-        self, rows: Rows, operand: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
-    ) -> tuple[Tensor, dict[str, Tensor | None]]:
+        self, rows: Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool
+    ) -> tuple[Slot, dict[str, Slot | None]]:
         hidden, projected = self.kernels.activated_linear(
-            self.host, rows, operand, weight, self.options.weights_out_in, bias, self._activation(), keep
+            self.plan, rows, operand, weight, self.options.weights_out_in, bias, self._activation(), keep
         )
         return hidden, {"projected": projected} if keep else {}
 
     def inner_backward(
         self,
-        grad_branch: Tensor,
+        grad_branch: Slot,
         saved: BlockSaved,
         wanted: Collection[str],
         want_partials: bool,
         grads: Grads,
     ) -> InnerGrads:
         grad_projected, hidden, partials = self.kernels.activated_linear_backward(
-            self.host,
+            self.plan,
             Rows(self.count),
             grad_branch,
             self.operand(self.inputs.out_weight),

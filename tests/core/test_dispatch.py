@@ -74,7 +74,7 @@ class DispatchTest(unittest.TestCase):
 
     def test_the_core_imports_no_framework(self):
         code = (
-            "import sys, fusedlayers.ops, fusedlayers.backends.triton.backend\n"
+            "import sys, fusedlayers.ops.attention, fusedlayers.backends.triton.backend\n"
             "print([name for name in ('torch', 'paddle') if name in sys.modules])"
         )
         self.assertEqual(run_python("-c", code).stdout.strip(), "[]")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fusedlayers import trace, use_backend
+from fusedlayers.plan import make_plan
 from fusedlayers_torch import patch_model
 from fusedlayers_torch.host import TorchHost
 from tests.accuracy import assert_accurate
@@ -112,13 +113,17 @@ def results(module, inputs, call=None):
 def poisoned_buffers():
     """Fresh float buffers hold NaN, so that reading what no kernel wrote shows."""
 
-    def empty(host, shape, dtype):
-        return torch.full(
-            tuple(shape), float("nan") if dtype.is_floating_point else 2**30, dtype=dtype, device=host.device
+    def allocator(host, shape, dtype):
+        return lambda: torch.full(
+            shape, float("nan") if dtype.is_floating_point else 2**30, dtype=dtype, device=host.device
         )
 
-    with mock.patch.object(TorchHost, "empty", empty):
-        yield
+    make_plan.cache_clear()
+    try:
+        with mock.patch.object(TorchHost, "allocator", allocator):
+            yield
+    finally:
+        make_plan.cache_clear()
 
 
 class TorchTest(unittest.TestCase):

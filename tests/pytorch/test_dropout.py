@@ -6,10 +6,12 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import dispatch
 from fusedlayers.backends.arguments import Activation, Attention, Rows, Sequences
+from fusedlayers.plan import execute
 from fusedlayers_torch.host import host_for
 from tests.accuracy import assert_accurate
 from tests.cases import LayerCase, in_each_dtype, kernel_route
@@ -29,34 +31,45 @@ KERNELS = dispatch.load_backend("triton")
 HOST = host_for(torch.empty(0, device=DEVICE).device)
 
 
-def draw_seed():
-    return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=DEVICE)
+draw_seed = HOST.draw_seed
 
 
 def residual_mask(seed, rate, rows, width):
-    ones, out = torch.ones(rows, width, device=DEVICE), torch.empty(rows, width, device=DEVICE)
-    KERNELS.norm_forward(HOST, rows, ones, out, None, rate=rate, seed=seed)
-    return out != 0
+    def program(plan, slots):
+        out = plan.empty((rows, width), plan.float32)
+        KERNELS.norm_forward(plan, rows, slots[0], out, None, rate=rate, seed=slots[1])
+        return [out]
+
+    return execute(HOST, program, (), [torch.ones(rows, width, device=DEVICE), seed])[0] != 0
 
 
 def activation_mask(seed, rate, rows, width):
-    ones, weight = torch.ones(rows, 1, device=DEVICE), torch.ones(width, 1, device=DEVICE)
-    activation = Activation("relu", False, rate, seed)
-    return KERNELS.activated_linear(HOST, Rows(rows), ones, weight, True, None, activation, False)[0] != 0
+    def program(plan, slots):
+        activation = Activation("relu", False, rate, slots[2])
+        return KERNELS.activated_linear(plan, Rows(rows), slots[0], slots[1], True, None, activation, False)
+
+    ones = [torch.ones(count, 1, device=DEVICE) for count in (rows, width)]
+    return execute(HOST, program, (), [*ones, seed])[0] != 0
 
 
 def attention_mask(seed, rate, batch, heads, length):
     """With equal scores and one-hot values, the context shows which weights survived."""
-    attention = Attention(
-        Sequences(batch, length, batch * length, False, None, None), heads, False, rate, seed, None
-    )
+
+    def program(plan, slots):
+        sequences = Sequences(batch, length, batch * length, False, None, None)
+        context = plan.empty((batch, length, heads, 64), torch.float16)
+        KERNELS.attention_forward(
+            plan, slots[0], Attention(sequences, heads, False, rate, slots[1], None), context, None
+        )
+        return [context]
+
     columns = []
     for one_hot in F.pad(torch.eye(length, device=DEVICE), (0, -length % 64)).split(64, 1):
         qkv = torch.zeros(batch, length, 3, heads, 64, device=DEVICE, dtype=torch.float16)
         qkv[:, :, 2] = one_hot[:, None]
-        context = torch.empty_like(qkv[:, :, 0]).contiguous()
-        KERNELS.attention_forward(HOST, qkv.view(batch * length, -1), attention, context, None)
-        columns.append(context.transpose(1, 2) != 0)
+        columns.append(
+            execute(HOST, program, (), [qkv.view(batch * length, -1), seed])[0].transpose(1, 2) != 0
+        )
     return torch.cat(columns, -1)[..., :length]
 
 
@@ -185,7 +198,8 @@ class LayerDropoutTest(TorchTest):
             self.assertFalse(torch.equal(fused(src), fused(src)))
 
     def test_rate_one(self):
-        self.assert_matches_stock(stock_layer(dropout=1.0), layer_inputs())
+        with sdpa_kernel(SDPBackend.MATH):  # stock's fused GPU attention gives NaN
+            self.assert_matches_stock(stock_layer(dropout=1.0), layer_inputs())
 
     @for_each(reentrant=True, not_reentrant=False)
     def test_checkpointing_replays_the_masks(self, reentrant):

@@ -1,6 +1,5 @@
 """Activation and dropout: the maths on a tile, and kernels that apply it after a BLAS product."""
 
-import functools
 from dataclasses import dataclass
 
 import triton
@@ -10,17 +9,18 @@ from fusedlayers.backends.arguments import Activation
 from fusedlayers.backends.triton.dropout import INNER_SITE, dropout_keys, dropout_scalars, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, cdiv
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
-from fusedlayers.host import DType, Host, Tensor
+from fusedlayers.host import DType
+from fusedlayers.plan import Planner, Slot
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ActivationSpec(Spec):
     activation: str
     sixteen_bit: bool  # the result is rounded to 16 bits, which hides the cheaper forms' error
 
 
-def activation_fields(host: Host, name: str, dtype: DType) -> dict:
-    return {"activation": name, "sixteen_bit": dtype != host.float32, "ptx": allows_ptx(host)}
+def activation_fields(plan: Planner, name: str, dtype: DType) -> dict:
+    return {"activation": name, "sixteen_bit": dtype != plan.float32, "ptx": allows_ptx(plan)}
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def activate(x: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     return value, slope
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _PointwiseSpec(ActivationSpec):
     width: int
     stride: int  # of the projection: twice the width when gated
@@ -160,39 +160,38 @@ def _activation_backward_kernel(
             store_column_sums(mine, column, spec.width, up_sum)
 
 
-@functools.cache
-def _spec(host: Host, name: str, gated: bool, columns: int, dtype: DType) -> _PointwiseSpec:
+def _spec(plan: Planner, name: str, gated: bool, columns: int, dtype: DType) -> _PointwiseSpec:
     return _PointwiseSpec(
-        columns // 2 if gated else columns, columns, warps=8, **activation_fields(host, name, dtype)
+        columns // 2 if gated else columns, columns, warps=8, **activation_fields(plan, name, dtype)
     )
 
 
-def activation_forward(host: Host, rows: int, projected: Tensor, activation: Activation) -> Tensor:
+def activation_forward(plan: Planner, rows: int, projected: Slot, activation: Activation) -> Slot:
     name, gated, rate, seed = activation
-    spec = _spec(host, name, gated, projected.shape[-1], projected.dtype)
-    hidden = host.empty((rows, spec.width), projected.dtype)
+    spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
+    hidden = plan.empty((rows, spec.width), projected.dtype)
     programs = cdiv(rows, spec.block_rows) * cdiv(spec.width, spec.block_columns)
     tensors = (projected, seed if rate else None, hidden)
-    _activation_forward_kernel.launch(host, programs, tensors, (rows, *dropout_scalars(rate)), spec)
+    _activation_forward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
     return hidden
 
 
 def activation_backward(
-    host: Host,
+    plan: Planner,
     rows: int,
-    grad_hidden: Tensor,
-    projected: Tensor,
+    grad_hidden: Slot,
+    projected: Slot,
     activation: Activation,
-    hidden: Tensor | None,
+    hidden: Slot | None,
     want_partials: bool,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Slot, Slot | None]:
     """The projection's gradient and partial sums of its columns. Recomputes `hidden` if given."""
     name, gated, rate, seed = activation
-    spec = _spec(host, name, gated, projected.shape[-1], projected.dtype)
+    spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
     bands = cdiv(rows, spec.block_rows * spec.backward_steps)
-    grad_projected = host.empty((rows, spec.stride), projected.dtype)
-    partials = host.empty((bands, spec.stride), host.float32) if want_partials else None
+    grad_projected = plan.empty((rows, spec.stride), projected.dtype)
+    partials = plan.empty((bands, spec.stride), plan.float32) if want_partials else None
     tensors = (grad_hidden, projected, seed if rate else None, grad_projected, hidden, partials)
     programs = bands * cdiv(spec.width, spec.block_columns)
-    _activation_backward_kernel.launch(host, programs, tensors, (rows, *dropout_scalars(rate)), spec)
+    _activation_backward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
     return grad_projected, partials

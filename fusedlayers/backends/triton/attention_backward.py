@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.arguments import Attention
-from fusedlayers.backends.triton.attention_plan import AttentionPlan
 from fusedlayers.backends.triton.attention_scores import (
     KEY,
     QUERY,
@@ -26,9 +25,10 @@ from fusedlayers.backends.triton.attention_scores import (
     store_statistic,
     stream_head,
 )
+from fusedlayers.backends.triton.attention_spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, cdiv
 from fusedlayers.backends.triton.tiles import dot
-from fusedlayers.host import Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 
 @triton.jit
@@ -260,26 +260,26 @@ def _attention_backward_keys_kernel(
 
 
 def attention_backward(
-    host: Host,
-    qkv: Tensor,
+    plan: Planner,
+    qkv: Slot,
     attention: Attention,
-    context: Tensor,
-    stats: Tensor,
-    grad_context: Tensor,
-    grad_qkv: Tensor,
+    context: Slot,
+    stats: Slot,
+    grad_context: Slot,
+    grad_qkv: Slot,
     want_partials: bool,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Slot, Slot | None]:
     """Fill `grad_qkv`. Returns the expectations that `mask_gradient` takes, and column partial sums."""
-    plan = AttentionPlan(host, qkv, attention)
+    shared = AttentionArguments(plan, qkv, attention)
     batch, length = attention.sequences[:2]
-    by_queries, by_keys = plan.spec("queries"), plan.spec("keys")
-    expectations = host.empty((plan.planes, stats.shape[1]), host.float32)
+    by_queries, by_keys = shared.by_queries, shared.by_keys
+    expectations = plan.empty((shared.planes, stats.shape[1]), plan.float32)
     partials = None
     if want_partials:
-        partials = host.empty((batch * cdiv(length, by_keys.partial_rows), qkv.shape[-1]), host.float32)
-    shared = (grad_context, stats, expectations, grad_qkv, partials)
-    programs = plan.planes * cdiv(length, by_queries.block_queries)
-    plan.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *shared))
-    programs = plan.planes * cdiv(length, by_keys.block_keys)
-    plan.launch(_attention_backward_keys_kernel, by_keys, programs, shared)
+        partials = plan.empty((batch * cdiv(length, by_keys.partial_rows), qkv.shape[-1]), plan.float32)
+    common = (grad_context, stats, expectations, grad_qkv, partials)
+    programs = shared.planes * cdiv(length, by_queries.block_queries)
+    shared.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *common))
+    programs = shared.planes * cdiv(length, by_keys.block_keys)
+    shared.launch(_attention_backward_keys_kernel, by_keys, programs, common)
     return expectations, partials

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.arguments import Attention
-from fusedlayers.backends.triton.attention_plan import AttentionPlan
 from fusedlayers.backends.triton.attention_scores import (
     KEY,
     LOG2_E,
@@ -21,9 +20,10 @@ from fusedlayers.backends.triton.attention_scores import (
     store_statistic,
     stream_head,
 )
+from fusedlayers.backends.triton.attention_spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, cdiv
 from fusedlayers.backends.triton.tiles import dot
-from fusedlayers.host import Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 
 @triton.jit
@@ -125,10 +125,10 @@ def _attention_forward_kernel(
 
 
 def attention_forward(
-    host: Host, qkv: Tensor, attention: Attention, context: Tensor, stats: Tensor | None
+    plan: Planner, qkv: Slot, attention: Attention, context: Slot, stats: Slot | None
 ) -> None:
     """Fill `context` [tokens, width], and `stats` if given: a row a plane, or two under a mask."""
-    plan = AttentionPlan(host, qkv, attention)
-    spec = plan.spec("forward")
-    programs = plan.planes * cdiv(attention.sequences.length, spec.block_queries)
-    plan.launch(_attention_forward_kernel, spec, programs, (context, stats))
+    shared = AttentionArguments(plan, qkv, attention)
+    spec = shared.forward
+    programs = shared.planes * cdiv(attention.sequences.length, spec.block_queries)
+    shared.launch(_attention_forward_kernel, spec, programs, (context, stats))

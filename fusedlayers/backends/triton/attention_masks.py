@@ -1,6 +1,5 @@
 """Prepares a key mask for the attention kernels, and computes the gradient of a float mask."""
 
-import functools
 from dataclasses import dataclass
 
 import triton
@@ -8,7 +7,6 @@ import triton.language as tl
 
 from fusedlayers.backends.arguments import Attention, Sequences
 from fusedlayers.backends.triton.attention_backward import score_gradients
-from fusedlayers.backends.triton.attention_plan import AttentionPlan
 from fusedlayers.backends.triton.attention_scores import (
     KEY,
     MINUS_INFINITY,
@@ -19,11 +17,13 @@ from fusedlayers.backends.triton.attention_scores import (
     load_softmax_stats,
     load_statistic,
 )
+from fusedlayers.backends.triton.attention_spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
-from fusedlayers.host import DType, Host, Tensor
+from fusedlayers.host import DType
+from fusedlayers.plan import Planner, Slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _ScanSpec(Spec):
     only_mask: bool
     block: int = 1024
@@ -93,22 +93,15 @@ def _scan_key_mask_kernel(
     tl.store(key_extents + 3 * sequence + 2, end)
 
 
-@functools.cache
-def _scan_spec(only_mask: bool) -> _ScanSpec:
-    return _ScanSpec(only_mask, warps=4)
-
-
-def scan_key_mask(
-    host: Host, key_mask: Tensor, sequences: Sequences, only_mask: bool
-) -> tuple[Tensor, Tensor]:
+def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask: bool) -> tuple[Slot, Slot]:
     """An fp32 bias for each sequence's keys, and the extents that let attention skip hidden blocks."""
     batch, length, _, _, starts, origins = sequences
-    key_bias = host.empty((batch, length), host.float32)
-    key_extents = host.empty((batch, 3), host.int32)
-    batch_stride, key_stride = host.strides(key_mask)
+    key_bias = plan.empty((batch, length), plan.float32)
+    key_extents = plan.empty((batch, 3), plan.int32)
+    batch_stride, key_stride = key_mask.strides
     scalars = (length, batch_stride if key_mask.shape[0] > 1 else 0, key_stride)
     tensors = (key_mask, starts, origins, key_bias, key_extents)
-    _scan_key_mask_kernel.launch(host, batch, tensors, scalars, _scan_spec(only_mask))
+    _scan_key_mask_kernel.launch(plan, batch, tensors, scalars, _ScanSpec(only_mask, warps=4))
     return key_bias, key_extents
 
 
@@ -181,21 +174,21 @@ def _mask_gradient_kernel(
 
 
 def mask_gradient(
-    host: Host,
-    qkv: Tensor,
+    plan: Planner,
+    qkv: Slot,
     attention: Attention,
-    stats: Tensor,
-    grad_context: Tensor,
-    expectations: Tensor,
+    stats: Slot,
+    grad_context: Slot,
+    expectations: Slot,
     shape: tuple[int, ...],
     dtype: DType,
-) -> Tensor:
+) -> Slot:
     """The gradient of a key mask [batch, length] or of a full mask, whose first three sizes may be 1."""
     sequences, heads, queries, length = shape if len(shape) == 4 else (shape[0], 1, 1, shape[1])
-    plan = AttentionPlan(host, qkv, attention)
-    spec = plan.spec("queries")
-    grad = host.empty(shape, dtype)
+    shared = AttentionArguments(plan, qkv, attention)
+    spec = shared.by_queries
+    grad = plan.empty(shape, dtype)
     programs = sequences * heads * cdiv(queries, spec.block_queries) * cdiv(length, spec.block_keys)
     tensors = (grad_context, stats, expectations, grad)
-    plan.launch(_mask_gradient_kernel, spec, programs, tensors, (sequences, heads, queries))
+    shared.launch(_mask_gradient_kernel, spec, programs, tensors, (sequences, heads, queries))
     return grad

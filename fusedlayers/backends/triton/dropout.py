@@ -7,8 +7,6 @@ Each factor is in turn a product of hashes of `index % 32` and `index // 32`, so
 hashes only the second.
 """
 
-import functools
-
 import triton
 import triton.language as tl
 
@@ -17,7 +15,6 @@ INNER_SITE = tl.constexpr(0)
 RESIDUAL_SITE = tl.constexpr(1)
 
 
-@functools.lru_cache(maxsize=64)
 def dropout_scalars(rate: float) -> tuple[int, float]:
     """The `threshold` and `keep_scale` arguments of a kernel."""
     return min(round(rate * 2**32), 2**32 - 1), 0.0 if rate == 1 else 1 / (1 - rate)

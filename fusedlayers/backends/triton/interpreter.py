@@ -1,6 +1,5 @@
 """Runs kernels on CPU memory of any framework, in Triton's interpreter."""
 
-import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -16,22 +15,17 @@ _one_at_a_time = threading.Lock()  # the interpreter keeps the running program's
 
 
 class _DTypeName(str):
-    itemsize: int
-
-
-@functools.cache
-def _dtype(name: str, itemsize: int) -> _DTypeName:
-    dtype = _DTypeName(name)
-    dtype.itemsize = itemsize
-    return dtype
+    @property
+    def itemsize(self) -> int:
+        return 2 if self == "bfloat16" else np.dtype(str(self)).itemsize
 
 
 class Buffer:
     """An address and a dtype, with as much of a torch tensor's interface as Triton touches."""
 
-    def __init__(self, address: int, dtype: str, itemsize: int) -> None:
+    def __init__(self, address: int, dtype: str) -> None:
         self.address = address
-        self.dtype = _dtype(dtype, itemsize)
+        self.dtype = _DTypeName("uint8" if dtype == "bool" else dtype)
 
     def data_ptr(self) -> int:
         return self.address

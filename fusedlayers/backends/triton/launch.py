@@ -1,13 +1,14 @@
-"""Compiles and launches kernels without going through Triton's JIT dispatch.
+"""Compiles kernels and adds their launches to a plan, without going through Triton's JIT dispatch.
 
 The JIT inspects every argument at every call and recompiles when an integer's divisibility changes.
 Here a kernel is specialised only on its `Spec`, its dtypes and its pointers' alignment, so a new batch
-size or length never compiles, and a launch is one dictionary look-up.
+size or length never compiles.
 
 A kernel's parameters come in this order: tensors (or None), annotated scalars, then `spec`.
 """
 
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.host import Chip, Host, Tensor
+from fusedlayers.host import Chip, Host
+from fusedlayers.plan import Planner, Slot, Step, places
 
 _TRITON_TYPES = {
     "float32": "fp32",
@@ -30,12 +32,11 @@ _TRITON_TYPES = {
     "bool": "u8",
 }
 _SCALAR_TYPES = {tl.int32.name: "i32", tl.int64.name: "i64", tl.uint32.name: "u32", tl.float32.name: "fp32"}
-_ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "bool": 1}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Spec:
-    """A kernel's compile-time values. Hashed by identity: build each one in a cached function."""
+    """A kernel's compile-time values."""
 
     warps: int
     stages: int = 1
@@ -61,8 +62,8 @@ class Tiling(NamedTuple):
     block: tuple[int, int]
 
 
-def allows_ptx(host: Host) -> bool:
-    return host.chip.vendor == "cuda" and not interpreter.ENABLED
+def allows_ptx(plan: Planner) -> bool:
+    return plan.chip.vendor == "cuda" and not interpreter.ENABLED
 
 
 def cdiv(count: int, size: int) -> int:
@@ -87,85 +88,117 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit = triton.jit(function)
         self.parameters = inspect.signature(function).parameters
-        self.loaded: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._loaded: dict[tuple[Any, ...], Any] = {}
 
     def launch(
         self,
-        host: Host,
+        plan: Planner,
         programs: int,
-        tensors: Sequence[Tensor | None],
+        tensors: Sequence[Slot | None],
         scalars: Sequence[float],
         spec: Spec,
-        tilings: Sequence[Tiling | None] = (),
+        tilings: Sequence[Tiling] = (),
     ) -> None:
-        """Run `programs` programs on the current stream. `tilings` apply to the first tensors."""
+        """Plan a launch of `programs` programs. `tilings` apply to the first tensors."""
         if not programs:
             return
+        host = plan.host
+        dtypes: list[Any] = [slot and host.dtype_names[slot.dtype] for slot in tensors]
+        descriptors = {
+            index: TensorDescriptor(
+                interpreter.Buffer(0, dtypes[index]), list(shape), [shape[1], 1], list(block)
+            )
+            for index, (shape, block) in enumerate(tilings)
+            if tensors[index]
+        }
         if interpreter.ENABLED:
-            buffers = [None if tensor is None else _buffer(host, tensor) for tensor in tensors]
-            _describe(host, buffers, tensors, tilings)
-            interpreter.run(self.jit, programs, (*buffers, *scalars, spec))
-            return
+            step = _interpreted_step(
+                self.jit, programs, places(tensors), dtypes, descriptors, (*scalars, spec)
+            )
+        else:
+            types = [dtype and f"*{_TRITON_TYPES[dtype]}" for dtype in dtypes]
+            for index, descriptor in descriptors.items():
+                types[index] = f"tensordesc<{_TRITON_TYPES[dtypes[index]]}{descriptor.block_shape}>"
+            aligned = [
+                index
+                for index, slot in enumerate(tensors)
+                if slot and slot.aligned and index not in descriptors
+            ]
+            key = (host, spec, tuple(types), tuple(aligned))
+            if key not in self._loaded:
+                self._loaded[key] = load_kernel(host, self._source(types, aligned, spec), spec)
+            step = _compiled_step(self._loaded[key], programs, places(tensors), descriptors, (*scalars, spec))
+        plan.add(step, tensors)
 
-        key: list[Any] = [host, spec]
-        pointers: list[Any] = []
-        for tensor in tensors:
-            if tensor is None:
-                pointers.append(None)
-                key.append(None)
-            else:
-                pointer = tensor.data_ptr()
-                pointers.append(pointer)
-                key.append((tensor.dtype,) if pointer & 15 else tensor.dtype)
-        loaded = self.loaded.get(tuple(key))
-        if loaded is None:
-            loaded = self.loaded[tuple(key)] = self._load(host, tensors, spec, tilings)
-        if tilings:
-            _describe(host, pointers, tensors, tilings)
-        run, function, metadata, _ = loaded
-        run(programs, 1, 1, host.stream(), function, metadata, None, None, None, *pointers, *scalars, spec)
-
-    def source(
-        self, host: Host, tensors: Sequence[Tensor | None], spec: Spec, tilings: Sequence[Tiling | None]
-    ) -> ASTSource:
-        """The specialisation of this kernel that a launch with these arguments runs."""
-        signature, constants, hints = {}, {"spec": _Constants(spec)}, {}
-        for index, (name, parameter) in enumerate(self.parameters.items()):
-            if name == "spec":
-                signature[name] = "constexpr"
-            elif index >= len(tensors):
-                signature[name] = _SCALAR_TYPES[parameter.annotation.name]
-            elif (tensor := tensors[index]) is None:
-                signature[name], constants[name] = "constexpr", None  # type: ignore[assignment]
-            else:
-                element = _TRITON_TYPES[host.dtype_names[tensor.dtype]]
-                if index < len(tilings) and (tiling := tilings[index]):
-                    signature[name] = f"tensordesc<{element}{list(tiling.block)}>"
-                else:
-                    signature[name] = f"*{element}"
-                    if tensor.data_ptr() % 16 == 0:
-                        hints[(index,)] = [["tt.divisibility", 16]]
-        return ASTSource(self.jit, signature, constants, hints)
-
-    def _load(
-        self, host: Host, tensors: Sequence[Tensor | None], spec: Spec, tilings: Sequence[Tiling | None]
-    ) -> tuple[Any, ...]:
-        compiled = compile_kernel(self.source(host, tensors, spec, tilings), host.chip, spec)
-        with host.loading_kernels():
-            run = compiled.run
-        return run, compiled.function, compiled.packed_metadata, compiled  # the last keeps the code loaded
+    def _source(self, types: Sequence[str | None], aligned: Sequence[int], spec: Spec) -> ASTSource:
+        names = list(self.parameters)
+        scalar_types = [
+            _SCALAR_TYPES[self.parameters[name].annotation.name] for name in names[len(types) : -1]
+        ]
+        signature = dict(zip(names, [*types, *scalar_types, None], strict=True))
+        constants = dict.fromkeys(name for name, kind in signature.items() if kind is None) | {
+            "spec": _Constants(spec)
+        }
+        hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
+        return ASTSource(self.jit, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
 
 
-def _buffer(host: Host, tensor: Tensor) -> interpreter.Buffer:
-    name = host.dtype_names[tensor.dtype]
-    return interpreter.Buffer(tensor.data_ptr(), "uint8" if name == "bool" else name, _ITEM_SIZES[name])
+def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Any:
+    compiled = compile_kernel(source, host.chip, spec)
+    with host.loading_kernels():
+        compiled._init_handles()
+    return compiled
 
 
-def _describe(
-    host: Host, arguments: list[Any], tensors: Sequence[Tensor | None], tilings: Sequence[Tiling | None]
-) -> None:
-    """Replace each tiled tensor's entry in `arguments` with its descriptor."""
-    for index, tiling in enumerate(tilings):
-        if tiling and tensors[index] is not None:
-            shape, block = map(list, tiling)
-            arguments[index] = TensorDescriptor(_buffer(host, tensors[index]), shape, [shape[1], 1], block)
+def _with_base(descriptor: TensorDescriptor, base: Any) -> TensorDescriptor:
+    """A copy that skips the constructor, whose checks the original has passed."""
+    copy = object.__new__(TensorDescriptor)
+    vars(copy).update(vars(descriptor), base=base)
+    return copy
+
+
+def _compiled_step(
+    compiled: Any,
+    programs: int,
+    slots: list[int],
+    descriptors: dict[int, TensorDescriptor],
+    rest: tuple[Any, ...],
+) -> Step:
+    run, pick = compiled.run, operator.itemgetter(*slots)
+    kernel = (
+        compiled.function,
+        compiled.packed_metadata,
+        None,
+        None,
+        None,
+    )  # no metadata or hooks for profilers
+
+    def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
+        pointers = pick(addresses)
+        if descriptors:
+            pointers = list(pointers)
+            for index, descriptor in descriptors.items():
+                pointers[index] = _with_base(descriptor, tensors[slots[index]])
+        run(programs, 1, 1, stream, *kernel, *pointers, *rest)
+
+    return step
+
+
+def _interpreted_step(
+    jit: Any,
+    programs: int,
+    slots: list[int],
+    dtypes: list[Any],
+    descriptors: dict[int, TensorDescriptor],
+    rest: tuple[Any, ...],
+) -> Step:
+    def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
+        buffers = [
+            dtype and interpreter.Buffer(addresses[slot], dtype)
+            for slot, dtype in zip(slots, dtypes, strict=True)
+        ]
+        for index, descriptor in descriptors.items():
+            buffers[index] = _with_base(descriptor, buffers[index])
+        interpreter.run(jit, programs, (*buffers, *rest))
+
+    return step

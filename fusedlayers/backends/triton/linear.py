@@ -4,7 +4,7 @@ from fusedlayers.backends.arguments import Activation, Rows
 from fusedlayers.backends.triton.activation import activation_backward, activation_forward
 from fusedlayers.backends.triton.launch import cdiv
 from fusedlayers.backends.triton.product import ProductTiles, product
-from fusedlayers.host import Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 # Up to this many multiply-adds a product takes less GPU time than BLAS takes host time.
 SMALL_PRODUCT = 2**31
@@ -20,81 +20,79 @@ _HOPPER = {
 }
 
 
-def _tiles(host: Host, rows: Rows, x: Tensor, weight: Tensor, epilogue: str) -> ProductTiles | None:
+def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> ProductTiles | None:
     """Our kernel's tiles, or None where BLAS is the better choice."""
-    if x.dtype == host.float32:
+    if x.dtype == plan.float32:
         return _FLOAT32 if rows.padded else None
     first, second = weight.shape
-    if (rows.padded or rows.count) * first * second <= SMALL_PRODUCT:
+    if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
         return _SMALL
     if not rows.padded and epilogue == "plain":
         return None
-    suits_tma = (first | second) % 8 == 0 and (x.data_ptr() | weight.data_ptr()) % 16 == 0
-    if host.chip.is_hopper and suits_tma:
+    suits_tma = (first | second) % 8 == 0 and x.aligned and weight.aligned
+    if plan.chip.is_hopper and suits_tma:
         return _HOPPER[epilogue]
     return _WITHOUT_TMA if rows.padded else None
 
 
 def linear(
-    host: Host, rows: Rows, x: Tensor, weight: Tensor, transposed: bool, bias: Tensor | None = None
-) -> Tensor:
+    plan: Planner, rows: Rows, x: Slot, weight: Slot, transposed: bool, bias: Slot | None = None
+) -> Slot:
     """`x @ weight + bias`, or with `weight.T`."""
-    tiles = _tiles(host, rows, x, weight, "plain")
+    tiles = _tiles(plan, rows, x, weight, "plain")
     if tiles:
-        return product(host, tiles, rows.count, x, weight, transposed, bias)
-    if bias is not None and bias.dtype != x.dtype:
-        bias = host.cast(bias, x.dtype)
-    return host.matmul(x, weight, transposed, bias)
+        return product(plan, tiles, rows.actual, x, weight, transposed, bias)
+    return plan.matmul(x, weight, transposed, bias and plan.cast(bias, x.dtype))
 
 
 def activated_linear(
-    host: Host,
+    plan: Planner,
     rows: Rows,
-    x: Tensor,
-    weight: Tensor,
+    x: Slot,
+    weight: Slot,
     transposed: bool,
-    bias: Tensor | None,
+    bias: Slot | None,
     activation: Activation,
     keep: bool,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Slot, Slot | None]:
     """`dropout(activation(projected))`, and with `keep` also `projected = x @ weight + bias`."""
-    tiles = None if activation.gated else _tiles(host, rows, x, weight, "forward")
+    tiles = None if activation.gated else _tiles(plan, rows, x, weight, "forward")
     if tiles is None:
-        projected = linear(host, rows, x, weight, transposed, bias)
-        return activation_forward(host, rows.count, projected, activation), projected
-    projected = host.empty((rows.count, weight.shape[0 if transposed else 1]), x.dtype) if keep else None
-    return product(host, tiles, rows.count, x, weight, transposed, bias, activation, projected), projected
+        whole = linear(plan, rows, x, weight, transposed, bias)
+        return activation_forward(plan, rows.actual, whole, activation), whole
+    projected = plan.empty((rows.actual, weight.shape[0 if transposed else 1]), x.dtype) if keep else None
+    return product(plan, tiles, rows.actual, x, weight, transposed, bias, activation, projected), projected
 
 
 def activated_linear_backward(
-    host: Host,
+    plan: Planner,
     rows: Rows,
-    grad: Tensor,
-    weight: Tensor,
+    grad: Slot,
+    weight: Slot,
     transposed: bool,
-    projected: Tensor,
+    projected: Slot,
     activation: Activation,
     want_hidden: bool,
     want_partials: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Slot, Slot | None, Slot | None]:
     """Carry `grad @ weight` back through dropout and the activation.
 
     Returns the gradient of `projected`, the activation's recomputed output, and column partial sums.
     """
     width = weight.shape[0 if transposed else 1]
-    hidden = host.empty((rows.count, width), grad.dtype) if want_hidden else None
-    tiles = None if activation.gated else _tiles(host, rows, grad, weight, "backward")
+    hidden = plan.empty((rows.actual, width), grad.dtype) if want_hidden else None
+    tiles = None if activation.gated else _tiles(plan, rows, grad, weight, "backward")
     if tiles is None:
-        grad_hidden = linear(host, rows, grad, weight, transposed)
+        grad_hidden = linear(plan, rows, grad, weight, transposed)
         grad, partials = activation_backward(
-            host, rows.count, grad_hidden, projected, activation, hidden, want_partials
+            plan, rows.actual, grad_hidden, projected, activation, hidden, want_partials
         )
     else:
-        partials = host.empty((cdiv(rows.count, tiles.rows), width), host.float32) if want_partials else None
+        partials = plan.empty((cdiv(rows.actual, tiles.rows), width), plan.float32) if want_partials else None
         grad = product(
-            host,
+            plan,
             tiles,
-            rows.count,
+            rows.actual,
             grad,
             weight,
             transposed,

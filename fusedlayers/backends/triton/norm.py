@@ -1,6 +1,5 @@
 """Bias, dropout, residual and norm in one pass over the rows; each step is optional."""
 
-import functools
 from dataclasses import dataclass
 
 import triton.language as tl
@@ -9,10 +8,10 @@ from fusedlayers.backends.arguments import Norm
 from fusedlayers.backends.triton.dropout import RESIDUAL_SITE, dropout_keys, dropout_scalars, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import load_tile, load_vector, store_column_sums, store_tile
-from fusedlayers.host import Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _NormSpec(Spec):
     width: int
     block_rows: int
@@ -137,13 +136,11 @@ def _norm_backward_kernel(
 _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
-@functools.cache
 def _forward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
     block = next_power_of_2(width)
     return _NormSpec(width, max(1, 1024 // block), block, normalize, rms, warps=min(16, max(2, block // 512)))
 
 
-@functools.cache
 def _backward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
     block = next_power_of_2(width)
     warps = min(16, max(4, block // 512))
@@ -153,17 +150,17 @@ def _backward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
 
 
 def norm_forward(
-    host: Host,
+    plan: Planner,
     rows: int,
-    branch: Tensor,
-    out: Tensor,
+    branch: Slot,
+    out: Slot,
     norm: Norm | None,
-    branch_bias: Tensor | None = None,
-    residual: Tensor | None = None,
+    branch_bias: Slot | None = None,
+    residual: Slot | None = None,
     rate: float = 0.0,
-    seed: Tensor | None = None,
-    summed: Tensor | None = None,
-    stats: Tensor | None = None,
+    seed: Slot | None = None,
+    summed: Slot | None = None,
+    stats: Slot | None = None,
 ) -> None:
     """`summed = residual + dropout(branch + branch_bias)` and `out = norm(summed)`.
 
@@ -173,24 +170,24 @@ def norm_forward(
     spec = _forward_spec(branch.shape[-1], norm is not None, rms)
     tensors = (branch, branch_bias, residual, weight, bias, seed if rate else None, out, summed, stats)
     _norm_forward_kernel.launch(
-        host, cdiv(rows, spec.block_rows), tensors, (rows, eps, *dropout_scalars(rate)), spec
+        plan, cdiv(rows, spec.block_rows), tensors, (rows, eps, *dropout_scalars(rate)), spec
     )
 
 
 def norm_backward(
-    host: Host,
+    plan: Planner,
     rows: int,
-    grad_out: Tensor,
+    grad_out: Slot,
     norm: Norm | None,
     want_partials: bool,
-    summed: Tensor | None = None,
-    stats: Tensor | None = None,
-    grad_skip: Tensor | None = None,
+    summed: Slot | None = None,
+    stats: Slot | None = None,
+    grad_skip: Slot | None = None,
     rate: float = 0.0,
-    seed: Tensor | None = None,
-    grad_summed: Tensor | None = None,
-    grad_branch: Tensor | None = None,
-) -> Tensor | None:
+    seed: Slot | None = None,
+    grad_summed: Slot | None = None,
+    grad_branch: Slot | None = None,
+) -> Slot | None:
     """Fill `grad_summed` (plus `grad_skip`, which bypassed the norm) and `grad_branch`.
 
     Returns partial sums for the gradients of the norm's weight, its bias and the branch's bias.
@@ -198,9 +195,9 @@ def norm_backward(
     weight, _, _, rms = norm or (None, None, 0.0, False)
     spec = _backward_spec(grad_out.shape[-1], norm is not None, rms)
     programs = min(
-        cdiv(rows, spec.block_rows), _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR * host.chip.multiprocessors
+        cdiv(rows, spec.block_rows), _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors
     )
-    partials = host.empty((programs, 3 * spec.width), host.float32) if want_partials else None
+    partials = plan.empty((programs, 3 * spec.width), plan.float32) if want_partials else None
     tensors = (
         grad_out,
         summed,
@@ -212,5 +209,5 @@ def norm_backward(
         grad_branch,
         partials,
     )
-    _norm_backward_kernel.launch(host, programs, tensors, (rows, *dropout_scalars(rate)), spec)
+    _norm_backward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
     return partials

@@ -1,6 +1,5 @@
 """A matrix product with bias, activation and dropout, or their backward, in its epilogue."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from fusedlayers.backends.triton.activation import ActivationSpec, activate, act
 from fusedlayers.backends.triton.dropout import INNER_SITE, dropout_keys, dropout_scalars, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
 from fusedlayers.backends.triton.tiles import dot, load_tile, load_vector, store_column_sums, store_tile
-from fusedlayers.host import DType, Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 
 class ProductTiles(NamedTuple):
@@ -23,24 +22,20 @@ class ProductTiles(NamedTuple):
     stages: int
     slices: int = 1  # the epilogue works on this many column slices in turn, to spare registers
     resident: int = 0  # programs on each multiprocessor, looping over tiles with TMA; 0 for one tile each
-    flatten: bool = True
-    tma_out: bool = True
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _ProductSpec(ActivationSpec):
     columns: int
     depth: int
     transposed: bool  # the weight is stored [columns, depth]
     backward: bool
-    precision: str
     block_rows: int
     block_columns: int
     block_depth: int
     slices: int
     tma: bool
-    flatten: bool
-    tma_out: bool
+    precision: str = "ieee"  # fp32 comes here only when BLAS may not be used
 
 
 @triton.jit
@@ -65,7 +60,7 @@ def _load(
 def _store(
     matrix: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, tile: tl.tensor, spec: tl.constexpr
 ) -> None:
-    if spec.tma_out:
+    if spec.tma:
         matrix.store([row, column], tile.to(matrix.dtype))
     else:
         store_tile(matrix, row, column, rows, spec.columns, spec.columns, tile)
@@ -127,7 +122,7 @@ def _product_kernel(
     if seed is not None:
         keys = dropout_keys(seed, INNER_SITE, 0)
 
-    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.flatten):
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.tma):
         # Neighbouring programs share a group of eight row bands, which keeps both operands in L2.
         first_band = index // (8 * across) * 8
         bands = tl.minimum(down - first_band, 8)
@@ -142,9 +137,7 @@ def _product_kernel(
             if seed is not None:
                 factor = dropout_scales(keys, row, column, tile, threshold, keep_scale, spec.ptx)
             if spec.backward:
-                saved = _load(
-                    projected, row, column, rows, spec.columns, spec.block_rows, width, spec.tma_out
-                )
+                saved = _load(projected, row, column, rows, spec.columns, spec.block_rows, width, spec.tma)
                 value, slope = activate(saved.to(tl.float32), spec)
                 tile *= slope
                 if seed is not None:
@@ -166,53 +159,23 @@ def _product_kernel(
             _store(out, row, column, rows, tile, spec)
 
 
-@functools.cache
-def _spec(
-    host: Host,
-    tiles: ProductTiles,
-    columns: int,
-    depth: int,
-    transposed: bool,
-    backward: bool,
-    activation: str,
-    dtype: DType,
-) -> _ProductSpec:
-    return _ProductSpec(
-        columns,
-        depth,
-        transposed,
-        backward,
-        precision="ieee",
-        block_rows=tiles.rows,
-        block_columns=tiles.columns,
-        block_depth=tiles.depth,
-        slices=tiles.slices,
-        tma=tiles.resident > 0,
-        flatten=tiles.resident > 0 and tiles.flatten,
-        tma_out=tiles.resident > 0 and tiles.tma_out,
-        warps=tiles.warps,
-        stages=tiles.stages,
-        **activation_fields(host, activation, dtype),
-    )
-
-
 NO_ACTIVATION = Activation("", False, 0.0, None)
 
 
 def product(
-    host: Host,
+    plan: Planner,
     tiles: ProductTiles,
     rows: int,
-    x: Tensor,
-    weight: Tensor,
+    x: Slot,
+    weight: Slot,
     transposed: bool,
-    bias: Tensor | None = None,
+    bias: Slot | None = None,
     activation: Activation = NO_ACTIVATION,
-    projected: Tensor | None = None,
+    projected: Slot | None = None,
     backward: bool = False,
-    hidden: Tensor | None = None,
-    partials: Tensor | None = None,
-) -> Tensor:
+    hidden: Slot | None = None,
+    partials: Slot | None = None,
+) -> Slot:
     """`dropout(activation(x @ weight + bias))`, keeping the activation's input in `projected`.
 
     With `backward`, `x @ weight` is the gradient of that result, and the gradient of `projected` is
@@ -220,21 +183,32 @@ def product(
     """
     columns, depth = weight.shape if transposed else reversed(weight.shape)
     name, _, rate, seed = activation
-    spec = _spec(host, tiles, columns, depth, transposed, backward, name, x.dtype)
-    out = host.empty((rows, columns), x.dtype)
+    spec = _ProductSpec(
+        columns,
+        depth,
+        transposed,
+        backward,
+        block_rows=tiles.rows,
+        block_columns=tiles.columns,
+        block_depth=tiles.depth,
+        slices=tiles.slices,
+        tma=tiles.resident > 0,
+        warps=tiles.warps,
+        stages=tiles.stages,
+        **activation_fields(plan, name, x.dtype),
+    )
+    out = plan.empty((rows, columns), x.dtype)
     programs = cdiv(rows, tiles.rows) * cdiv(columns, tiles.columns)
-    tilings: tuple[Tiling | None, ...] = ()
+    tilings: tuple[Tiling, ...] = ()
     if tiles.resident:
-        programs = min(programs, tiles.resident * host.chip.multiprocessors)
+        programs = min(programs, tiles.resident * plan.chip.multiprocessors)
         weight_tiling = (
             Tiling((columns, depth), (tiles.columns, tiles.depth))
             if transposed
             else Tiling((depth, columns), (tiles.depth, tiles.columns))
         )
-        result = (
-            Tiling((rows, columns), (tiles.rows, tiles.columns // tiles.slices)) if tiles.tma_out else None
-        )
+        result = Tiling((rows, columns), (tiles.rows, tiles.columns // tiles.slices))
         tilings = (Tiling((rows, depth), (tiles.rows, tiles.depth)), weight_tiling, result, result, result)
     tensors = (x, weight, out, projected, hidden, bias, partials, seed if rate else None)
-    _product_kernel.launch(host, programs, tensors, (rows, *dropout_scalars(rate)), spec, tilings)
+    _product_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec, tilings)
     return out

@@ -1,6 +1,5 @@
 """Rotary positions, applied in place to the Q and K of a packed QKV matrix."""
 
-import functools
 from dataclasses import dataclass
 
 import triton.language as tl
@@ -8,10 +7,10 @@ import triton.language as tl
 from fusedlayers.backends.arguments import Sequences
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
-from fusedlayers.host import Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _RotarySpec(Spec):
     heads: int
     half: int  # feature i of a head pairs with feature i + half
@@ -70,31 +69,27 @@ def _rotary_kernel(
         store_column_sums(mine + spec.half, 0, spec.half, high)
 
 
-@functools.cache
-def _spec(heads: int, head_size: int, interleaved: bool, backward: bool) -> _RotarySpec:
-    return _RotarySpec(heads, head_size // 2, next_power_of_2(head_size // 2), interleaved, backward, warps=4)
-
-
 def rotate(
-    host: Host,
-    qkv: Tensor,
-    cos: Tensor,
-    sin: Tensor,
+    plan: Planner,
+    qkv: Slot,
+    cos: Slot,
+    sin: Slot,
     sequences: Sequences,
     backward: bool = False,
     want_partials: bool = False,
-) -> Tensor | None:
+) -> Slot | None:
     """`cos` and `sin` are [1 or batch, length, head size], with equal halves.
 
     With `backward`, `qkv` holds gradients and is rotated the other way. Returns column partial sums.
     """
     batch, length, rows, interleaved, _, origins = sequences
     tables, _, head_size = cos.shape
-    spec = _spec(qkv.shape[-1] // (3 * head_size), head_size, interleaved, backward)
+    heads, half = qkv.shape[-1] // (3 * head_size), head_size // 2
+    spec = _RotarySpec(heads, half, next_power_of_2(half), interleaved, backward, warps=4)
     bands = cdiv(rows, spec.block_rows)
-    partials = host.empty((bands, qkv.shape[-1]), host.float32) if want_partials else None
+    partials = plan.empty((bands, qkv.shape[-1]), plan.float32) if want_partials else None
     programs = bands * (3 if want_partials else 2) * spec.heads
     _rotary_kernel.launch(
-        host, programs, (qkv, cos, sin, origins, partials), (rows, batch, length, tables * length), spec
+        plan, programs, (qkv, cos, sin, origins, partials), (rows, batch, length, tables * length), spec
     )
     return partials

@@ -1,6 +1,5 @@
 """Finishes bias and norm gradients from the fp32 partial sums that backward kernels leave."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,10 +8,10 @@ import triton.language as tl
 
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums
-from fusedlayers.host import Host, Tensor
+from fusedlayers.plan import Planner, Slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _SumSpec(Spec):
     width: int
     parts: int
@@ -58,16 +57,11 @@ def _sum_rows_kernel(
     _store_if(part == 2, third, column, total, spec)
 
 
-@functools.cache
-def _spec(width: int, parts: int) -> _SumSpec:
-    return _SumSpec(width, parts, warps=4)
-
-
-def finish_sums(host: Host, partials: Tensor, parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
+def finish_sums(plan: Planner, partials: Slot, parameters: Sequence[Slot | None]) -> list[Slot | None]:
     """Sum `partials` [rows, parts * width] into a gradient for each of up to three parameters."""
     rows, columns = partials.shape
-    spec = _spec(columns // len(parameters), len(parameters))
-    grads = [None if vector is None else host.empty((spec.width,), vector.dtype) for vector in parameters]
+    spec = _SumSpec(columns // len(parameters), len(parameters), warps=4)
+    grads = [None if vector is None else plan.empty((spec.width,), vector.dtype) for vector in parameters]
     programs = spec.parts * cdiv(spec.width, spec.block_columns)
-    _sum_rows_kernel.launch(host, programs, (partials, *grads, None, None)[:4], (rows,), spec)
+    _sum_rows_kernel.launch(plan, programs, (partials, *grads, None, None)[:4], (rows,), spec)
     return grads

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedlayers.host import Host
+from fusedlayers.plan import Planner
 
 
 @triton.jit
@@ -74,16 +74,16 @@ def store_column_sums(base: tl.tensor, start: tl.tensor, size: tl.constexpr, til
     tl.store(base + index, tl.sum(tile, 0), index < size)
 
 
-def dot_precision(host: Host, dtype: object) -> str:
+def dot_precision(plan: Planner, dtype: object) -> str:
     """How `dot` treats fp32 operands. Three TF32 products keep fp32's accuracy on tensor cores."""
-    if dtype != host.float32 or host.chip.vendor != "cuda":
+    if dtype != plan.float32 or plan.chip.vendor != "cuda":
         return "ieee"
-    return "tf32" if host.allows_tf32() else "tf32x3"
+    return "tf32" if plan.allows_tf32 else "tf32x3"
 
 
 @triton.jit
 def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    # Tensor cores drop the low 13 bits, which would bias every product toward zero.
+    # Slot cores drop the low 13 bits, which would bias every product toward zero.
     rounded = (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
     return tl.where(tl.abs(x) < 3e38, rounded, x)
 
@@ -95,7 +95,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> tl.
     if spec.precision == "tf32":
         a, b = _round_to_tf32(a), _round_to_tf32(b)
     if spec.precision == "tf32x3" and total is not None:
-        # Tensor cores truncate as they accumulate, and over a long sum that shows in fp32.
+        # Slot cores truncate as they accumulate, and over a long sum that shows in fp32.
         result = tl.fma(tl.dot(a, b, input_precision="tf32x3"), 1.0, total)
     else:
         result = tl.dot(a, b, total, input_precision=spec.precision)
