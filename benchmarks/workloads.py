@@ -1,6 +1,7 @@
 """The benchmark's cells, and the variants that each one compares."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ class Shape(NamedTuple):
     width: int
     heads: int
     ffn: int
+    layers: int = 1
 
 
 SHAPES = {
@@ -26,48 +28,69 @@ SHAPES = {
     "large": Shape(16, 1024, 1024, 16, 4096),
     "long": Shape(4, 4096, 1024, 16, 4096),
     "small": Shape(8, 128, 256, 4, 1024),
+    "BERT-base": Shape(32, 512, 768, 12, 3072, layers=12),
 }
 
 
 class Cell(NamedTuple):
     shape: str
     training: bool
+    padded: bool
 
     @property
     def name(self) -> str:
-        return f"{self.shape} {'training' if self.training else 'inference'}"
+        batch, mode = "padded" if self.padded else "dense", "training" if self.training else "inference"
+        return f"{self.shape} {batch} {mode}"
 
     @property
     def clock(self) -> str:
-        """The clock that decides this cell: small calls are bound by the host."""
-        return "wall" if self.shape == "small" else "gpu"
+        """The clock that decides this cell: the host's share matters in small calls and in packing."""
+        return "wall" if self.padded or self.shape == "small" else "gpu"
+
+    @property
+    def lengths(self) -> list[int]:
+        batch, length = SHAPES[self.shape][:2]
+        return torch.linspace(length // 8 if self.padded else length, length, batch).long().tolist()
 
     @property
     def flops(self) -> float:
-        batch, length, width, _, ffn = SHAPES[self.shape]
-        forward = batch * length * (8 * width**2 + 4 * width * ffn + 4 * length * width)
-        return forward * (3 if self.training else 1)
+        """Of the real tokens alone."""
+        _, _, width, _, ffn, layers = SHAPES[self.shape]
+        forward = sum(
+            length * (8 * width**2 + 4 * width * ffn + 4 * length * width) for length in self.lengths
+        )
+        return layers * forward * (3 if self.training else 1)
 
 
-CELLS = [Cell(shape, training) for training in (True, False) for shape in SHAPES]
+CELLS = [
+    Cell(shape, training, padded)
+    for padded in (False, True)
+    for training in (True, False)
+    for shape in SHAPES
+    if padded or shape != "BERT-base"
+]
 
 
 class Variant:
-    """A model with its inputs. Calling it runs forward, and in training finds all gradients."""
+    """A model with its input. Calling it runs forward, and in training finds all gradients."""
 
     def __init__(
-        self, model: nn.Module, call: Callable[..., Tensor], inputs: dict[str, Any], upstream: Tensor | None
+        self,
+        model: nn.Module,
+        forward: Callable[[Tensor], Tensor],
+        x: Tensor,
+        upstream: Tensor | None,
+        capturable: bool,
     ) -> None:
-        self.forward = lambda: call(**inputs)
-        self.leaves = [*(value for value in inputs.values() if value.requires_grad), *model.parameters()]
-        self.upstream = upstream
+        self.forward, self.upstream, self.capturable = functools.partial(forward, x), upstream, capturable
+        self.leaves = [*[x] * x.requires_grad, *model.parameters()]
 
     def __call__(self) -> list[Tensor]:
         if self.upstream is None:
             with torch.no_grad():
                 return [self.forward()]
         out = self.forward()
-        return [out.detach(), *torch.autograd.grad(out, self.leaves, self.upstream.to(out.dtype))]
+        return [out.detach(), *torch.autograd.grad(out, self.leaves, self.upstream)]
 
     def kept_bytes(self) -> int:
         """Memory that forward leaves allocated, its output included."""
@@ -78,30 +101,51 @@ class Variant:
         return kept
 
 
-def build(cell: Cell) -> tuple[dict[str, Variant], Variant]:
-    """The variants to time, and an fp32 reference without dropout."""
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    batch, length, width, heads, ffn = SHAPES[cell.shape]
-    dropout = 0.1 if cell.training else 0.0
-    stock = nn.TransformerEncoderLayer(
-        width, heads, ffn, dropout, "gelu", batch_first=True, device="cuda", dtype=DTYPE
-    )
-    src = torch.randn(batch, length, width, device="cuda", dtype=DTYPE)
-    upstream = torch.randn_like(src) if cell.training else None
+class Workload:
+    """One cell's variants, and an fp32 reference without dropout."""
 
-    def variant(
-        model: nn.Module, call: Callable[..., Tensor] | None = None, dtype: torch.dtype = DTYPE
-    ) -> Variant:
-        inputs = {"src": src.to(dtype, copy=True).requires_grad_(cell.training)}
-        return Variant(model, model if call is None else call, inputs, upstream)
+    def __init__(self, cell: Cell, device: str = "cuda") -> None:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        self.cell, self.is_bert = cell, cell.shape == "BERT-base"
+        batch, length, width, heads, ffn, _ = SHAPES[cell.shape]
+        with torch.device(device):
+            self.real = torch.arange(length) < torch.tensor(cell.lengths)[:, None]
+            self.upstream = (torch.randn(batch, length, width) * self.real[..., None]).to(DTYPE)
+            if self.is_bert:
+                from transformers import BertConfig, BertModel
 
-    eager, fused = (copy.deepcopy(stock).train(cell.training) for _ in range(2))
-    patch_model(fused)
-    variants = {
-        OURS: variant(fused),
-        "eager": variant(eager),
-        # Left in training mode, so that the compiler sees the layer's ops rather than its opaque fast path.
-        "compiled": variant(stock, torch.compile(stock, dynamic=False)),
-    }
-    return variants, variant(copy.deepcopy(stock).float().eval(), dtype=torch.float32)
+                stock: nn.Module = (
+                    BertModel(BertConfig(), add_pooling_layer=False).to(DTYPE).train(cell.training)
+                )
+                self.x = torch.randint(1, 30000, (batch, length))
+            else:
+                # Never in eval mode, so that the compiler sees the layer's ops, not its opaque fast path.
+                dropout = 0.1 if cell.training else 0.0
+                stock = nn.TransformerEncoderLayer(
+                    width, heads, ffn, dropout, "gelu", batch_first=True, dtype=DTYPE
+                )
+                self.x = torch.randn(batch, length, width, dtype=DTYPE)
+
+        eager, fused = (copy.deepcopy(stock).train(cell.training) for _ in range(2))
+        patch_model(fused, skip_padding=cell.padded)
+        self.variants = {
+            OURS: self._variant(fused, fused),
+            "eager": self._variant(eager, eager),
+            "compiled": self._variant(stock, torch.compile(stock, dynamic=False)),
+        }
+        if cell.padded and not cell.training and not self.is_bert:
+            nested = nn.TransformerEncoder(eager, 1).eval()  # type: ignore[arg-type]
+            self.variants["nested"] = self._variant(nested, nested)
+        reference = copy.deepcopy(stock).float().eval()
+        self.reference = self._variant(reference, reference, torch.float32)
+
+    def _variant(self, model: nn.Module, call: Callable[..., Any], dtype: torch.dtype = DTYPE) -> Variant:
+        upstream = self.upstream.to(dtype) if self.cell.training else None
+        if self.is_bert:
+            mask = self.real.long()
+            return Variant(model, lambda ids: call(ids, attention_mask=mask)[0], self.x, upstream, False)
+        padding = ~self.real if self.cell.padded else None
+        x = self.x.to(dtype, copy=True).requires_grad_(self.cell.training)
+        capturable = not isinstance(model, nn.TransformerEncoder)
+        return Variant(model, lambda src: call(src, src_key_padding_mask=padding), x, upstream, capturable)

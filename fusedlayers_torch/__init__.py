@@ -2,9 +2,16 @@
 
 from fusedlayers.adapters import framework_installed, missing_framework
 
-__all__ = ["FusedTransformerEncoderLayer", "explain", "patch_model", "unpatch_model"]
+__all__ = [
+    "FusedTransformerEncoder",
+    "FusedTransformerEncoderLayer",
+    "explain",
+    "patch_model",
+    "unpatch_model",
+]
 
 if framework_installed("torch"):
+    from fusedlayers_torch.encoder import FusedTransformerEncoder
     from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
     from fusedlayers_torch.explain import explain
     from fusedlayers_torch.patch import patch_model, unpatch_model

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedlayers import dispatch
 from fusedlayers.dispatch import PORTABLE, Call
-from fusedlayers.ops.calls import run_backward, run_forward
+from fusedlayers.ops.chain import Chain, Stage, kept_for_backward, link, run_backward, run_forward
 from fusedlayers.ops.op import OPS, Layout, Op
 from fusedlayers.plan import Planner
 from fusedlayers_torch.host import TorchHost, host_for
@@ -64,35 +64,56 @@ def _choose(
     return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle)[1:]
 
 
-def run_fused(op: type[Op], options: Any, inputs: Any) -> Tensor | None:
-    """Run `op` on kernels, or return None if the caller should run its `portable` form."""
-    device = inputs.x.device
-    backend, reason = _choose(
-        op.name, dispatch.named_backends, device, options.compute_dtype, op.obstacle(options, inputs)
+def choose(op: type[Op], options: Any, inputs: Any) -> Call:
+    obstacle = op.obstacle(options, inputs)
+    return Call(
+        op.name, *_choose(op.name, dispatch.named_backends, inputs.x.device, options.compute_dtype, obstacle)
     )
-    if backend == PORTABLE:
-        record_portable(op.name, reason)
-        return None
-    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs if tensor is not None])
-    # A seed tensor from torch's generator replays under checkpointing and changes at each graph replay.
-    needs_seed = op.needs_seed(options)
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        if needs_seed:
-            inputs = inputs._replace(seed=torch.randint(2**31, (2,), dtype=torch.int32, device=device))
-        words = ",".join([op.name, backend, *(value for value in options if isinstance(value, str))])
-        numbers = [float(value) for value in options if not isinstance(value, str)]
-        fields = [index for index, tensor in enumerate(inputs) if tensor is not None]
-        return _forward_op([inputs[index] for index in fields], fields, words, numbers, reason, keep)[0]
-
-    host, call = host_for(device), Call(op.name, backend, reason)
-    if needs_seed:
-        inputs = inputs._replace(seed=_on_device(host, TorchHost.draw_seed))
-    if keep:
-        return _Function.apply((host, call, options), *inputs)
-    return _on_device(host, run_forward, call, options, inputs, False)[0]
 
 
-def _on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) -> Any:
+def is_traced() -> bool:
+    """Whether something records torch's ops, and so has to see ours as custom ops."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def run(x: Tensor, stages: Sequence[Stage]) -> Tensor:
+    """Run the stages' kernels, each on the result of the one before."""
+    x = x.contiguous()
+    if is_traced():
+        for stage in stages:
+            x = _run_custom_op(x, *stage)
+        return x
+    host, seed = host_for(x.device), None
+    for call, options, _ in stages:
+        # A seed tensor from torch's generator replays under checkpointing and changes at each graph replay.
+        if seed is None and OPS[call.op].needs_seed(options):
+            seed = on_device(host, TorchHost.draw_seed)
+    chain, tensors = link(x, seed, stages)
+    if _wants_gradients(tensors):
+        return _Function.apply((host, chain), *tensors)
+    return on_device(host, run_forward, chain, tensors, False)[0]
+
+
+def _wants_gradients(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _run_custom_op(x: Tensor, call: Call, options: Any, inputs: Any) -> Tensor:
+    inputs = inputs._replace(x=x)
+    if OPS[call.op].needs_seed(options):
+        inputs = inputs._replace(seed=torch.randint(2**31, (2,), dtype=torch.int32, device=x.device))
+    words = ",".join([call.op, call.backend, *(value for value in options if isinstance(value, str))])
+    numbers = [float(value) for value in options if not isinstance(value, str)]
+    fields = [index for index, tensor in enumerate(inputs) if tensor is not None]
+    tensors = [inputs[index] for index in fields]
+    return _forward_op(tensors, fields, words, numbers, call.reason, _wants_gradients(tensors))[0]
+
+
+def on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) -> Any:
     if host.index is None or host.index == torch._C._cuda_getDevice():
         return function(host, *arguments)
     with torch.cuda.device(host.index):
@@ -100,33 +121,33 @@ def _on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) -
 
 
 def _backward(
-    host: TorchHost, call: Call, options: Any, tensors: Sequence[Any], grad: Tensor, needed: tuple[bool, ...]
+    host: TorchHost, chain: Chain, kept: Sequence[Any], grad: Tensor, needed: tuple[bool, ...]
 ) -> list[Any]:
     with torch._C._DisableAutocast():  # backward may be called inside a region that forward was not in
-        return _on_device(host, run_backward, call, options, tensors, grad.contiguous(), needed)
+        return on_device(host, run_backward, chain, kept, grad.contiguous(), needed)
 
 
-def _refuse_double_backward(op: str) -> None:
+def _refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
-            f"the {op} kernels have no second derivative: for create_graph=True, "
+            "the fused kernels have no second derivative: for create_graph=True, "
             "run forward under fusedlayers.use_backend('portable')"
         )
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: tuple[TorchHost, Call, Any], *inputs: Tensor | None) -> Tensor:
-        host, call, options = ctx.request = request
-        out, *saved = _on_device(host, run_forward, call, options, inputs, True)
-        ctx.save_for_backward(*inputs, *saved)
-        return out
+    def forward(ctx: Any, request: tuple[TorchHost, Chain], *tensors: Tensor | None) -> Tensor:
+        host, chain = ctx.request = request
+        results = on_device(host, run_forward, chain, tensors, True)
+        ctx.save_for_backward(*kept_for_backward(chain, tensors, results))
+        return results[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        host, call, options = ctx.request
-        _refuse_double_backward(call.op)
-        return None, *_backward(host, call, options, ctx.saved_tensors, grad, ctx.needs_input_grad[1:])
+        _refuse_double_backward()
+        host, chain = ctx.request
+        return None, *_backward(host, chain, ctx.saved_tensors, grad, ctx.needs_input_grad[1:])
 
 
 class _Request(NamedTuple):
@@ -151,6 +172,9 @@ class _Request(NamedTuple):
         inputs = op.Inputs._make(present.get(index) for index in range(len(op.Inputs._fields)))
         return cls(host_for(tensors[0].device), Call(name, backend, reason), options, inputs)
 
+    def link(self) -> tuple[Chain, list[Any]]:
+        return link(self.inputs.x, None, [Stage(self.call, self.options, self.inputs)])
+
     def layouts(self) -> list[Layout | None]:
         plan = Planner(self.host, 0, False)
         return OPS[self.call.op](
@@ -162,8 +186,10 @@ class _Request(NamedTuple):
 def _forward_op(
     tensors: list[Tensor], fields: list[int], words: str, numbers: list[float], reason: str, keep: bool
 ) -> list[Tensor]:
-    host, *request = _Request.decode(tensors, fields, words, numbers, reason)
-    return [tensor for tensor in _on_device(host, run_forward, *request, keep) if tensor is not None]  # type: ignore[arg-type]
+    request = _Request.decode(tensors, fields, words, numbers, reason)
+    return [
+        tensor for tensor in on_device(request.host, run_forward, *request.link(), keep) if tensor is not None
+    ]
 
 
 @_forward_op.register_fake
@@ -184,13 +210,12 @@ def _backward_op(
     numbers: list[float],
     needed: list[int],
 ) -> list[Tensor]:
-    host, call, options, inputs = request = _Request.decode(tensors, fields, words, numbers)
-    remaining, wanted = iter(saved), [fields[index] for index in needed]
-    kept = [layout and next(remaining) for layout in request.layouts()[1:]]
-    grads = _backward(
-        host, call, options, (*inputs, *kept), grad, tuple(field in wanted for field in range(len(inputs)))
-    )
-    return [grads[field] for field in wanted]
+    request, remaining = _Request.decode(tensors, fields, words, numbers), iter(saved)
+    chain, linked = request.link()
+    kept = [*linked, None, *(layout and next(remaining) for layout in request.layouts()[1:])]
+    wanted = [index and index + 1 for index in needed]  # the chain has a place for a seed after `x`
+    grads = _backward(request.host, chain, kept, grad, tuple(index in wanted for index in range(len(linked))))
+    return [grads[index] for index in wanted]
 
 
 @_backward_op.register_fake
@@ -215,7 +240,7 @@ def _save_for_backward_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor
 
 def _differentiate_op(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     fields, words, numbers = ctx.request
-    _refuse_double_backward(words.split(",")[0])
+    _refuse_double_backward()
     kept = ctx.saved_tensors
     tensors, saved = list(kept[: len(fields)]), list(kept[len(fields) :])
     needed = [index for index, flag in enumerate(ctx.needs_input_grad[0]) if flag]

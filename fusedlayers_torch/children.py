@@ -32,11 +32,20 @@ def global_hooks() -> str | None:
     return None
 
 
+def has_hooks(module: Any) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
 def changed(child: Any, name: str, stock_types: tuple[type, ...]) -> str | None:
     """Why `child` has to be called rather than fused, if it has to."""
     if type(child) not in stock_types:
         return f"{name} is a {type(child).__name__}"
-    if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
+    if has_hooks(child):
         return f"{name} has a hook"
     if "forward" in child.__dict__:
         return f"{name}.forward is replaced"

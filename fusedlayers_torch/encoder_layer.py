@@ -1,6 +1,7 @@
 """The drop-in for `nn.TransformerEncoderLayer`."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor, nn
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
+from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_torch import bridge, children
+from fusedlayers_torch.blocks import LayerBlock, run_layer
 from fusedlayers_torch.children import LINEAR_TYPES, Parameters, changed, dropout_rate, weight_and_bias
 from fusedlayers_torch.layer_inputs import additive, check_masks, check_src
+from fusedlayers_torch.packing import plan_packing
 
 _Stock = nn.TransformerEncoderLayer
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -38,20 +42,64 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`nn.TransformerEncoderLayer` on fused kernels: the same arguments, parameters and results.
 
     In every mode it matches the stock layer's ordinary path, never its inference fast path.
+    With `skip_padding` it does no work on padded tokens, and returns zeros for them.
     """
 
+    skip_padding = False
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = nn.functional.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        skip_padding: bool = False,
+    ) -> None:
+        check_skip_padding(skip_padding)
+        super().__init__(
+            d_model,
+            nhead,
+            dim_feedforward,
+            dropout,
+            activation,
+            layer_norm_eps,
+            batch_first,
+            norm_first,
+            bias,
+            device,
+            dtype,
+        )
+        self.skip_padding = skip_padding
+
     @classmethod
-    def from_stock(cls, layer: nn.TransformerEncoderLayer) -> Self:
+    def from_stock(cls, layer: nn.TransformerEncoderLayer, *, skip_padding: bool = False) -> Self:
         """A new fused layer that shares the parameters of `layer`."""
         if not isinstance(layer, _Stock):
             raise TypeError(f"layer must be an nn.TransformerEncoderLayer, not {type(layer).__name__}")
-        return _recast(layer, cls)
+        check_skip_padding(skip_padding)
+        fused = _recast(layer, cls)
+        fused.skip_padding = skip_padding
+        return fused
 
     def to_stock(self) -> nn.TransformerEncoderLayer:
         """A new stock layer that shares this layer's parameters."""
-        return _recast(self, _Stock)
+        stock = _recast(self, _Stock)
+        stock.__dict__.pop("skip_padding", None)
+        return stock
 
     def __prepare_scriptable__(self) -> nn.TransformerEncoderLayer:
+        if self.skip_padding:
+            raise RuntimeError(
+                "torch.jit.script cannot keep skip_padding: use torch.export, or to_stock() first"
+            )
         return self.to_stock()  # TorchScript cannot hold the kernels
 
     def forward(
@@ -60,44 +108,58 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
+        *,
+        _packing: Packing | None = None,  # from FusedTransformerEncoder, which plans it once
     ) -> Tensor:
         if not isinstance(src, Tensor):
             raise TypeError(f"src must be a tensor, not {type(src).__name__}")
         if src.is_nested:
             return self._forward_nested(src, src_mask, src_key_padding_mask, is_causal)
-        attention: Any = self._modules["self_attn"]
-        autocast = children.autocast_dtype(src)
-        if type(attention) is nn.MultiheadAttention and not torch.jit.is_tracing():
+        mask, padding = src_mask, src_key_padding_mask
+        self._check_arguments(src, mask, padding, is_causal)
+        unbatched = src.dim() == 2
+        if unbatched:
+            src, padding = src.unsqueeze(self._batch_axis()), None if padding is None else padding[None]
+        blocks = self._blocks(src, mask, padding, is_causal)
+        if _packing is None and self.skip_padding and padding is not None:
+            _packing = plan_packing(src, padding, self._batch_axis() == 1, mask)
+        out = run_layer(src, *blocks, _packing, padded=True)
+        return out.squeeze(self._batch_axis()) if unbatched else out
+
+    def _batch_axis(self) -> int:
+        return 0 if getattr(self._modules["self_attn"], "batch_first", False) else 1
+
+    def _check_arguments(
+        self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+    ) -> None:
+        attention = self._modules["self_attn"]
+        if isinstance(attention, nn.MultiheadAttention) and not torch.jit.is_tracing():
             check_src(src, attention.embed_dim, self.norm_first, is_causal)
-            if src_mask is not None or src_key_padding_mask is not None or is_causal:
-                heads, batch_first = attention.num_heads, attention.batch_first
-                check_masks(src, src_mask, src_key_padding_mask, is_causal, heads, batch_first, autocast)
+            if mask is not None or padding is not None or is_causal:
+                autocast = children.autocast_dtype(src)
+                check_masks(
+                    src, mask, padding, is_causal, attention.num_heads, attention.batch_first, autocast
+                )
 
-        # Both blocks' parameters are checked before either runs.
-        transform = bridge.transform_in_progress(src) or children.global_hooks()
-        attention_parts = transform or self._attention_change() or self._attention_parameters(src, autocast)
-        mlp_parts = transform or self._mlp_change() or self._mlp_parameters(src, autocast)
-
-        x = None
-        if isinstance(attention_parts, str):
-            bridge.record_portable(AttentionBlock.name, attention_parts)
-        else:
-            x = self._fused_attention(
-                src, src_mask, src_key_padding_mask, is_causal, attention_parts, autocast
-            )
-        if x is None:
-            x = self._portable_attention(src, src_mask, src_key_padding_mask, is_causal)
-
-        out = None
-        if isinstance(mlp_parts, str):
-            bridge.record_portable(MlpBlock.name, mlp_parts)
-        else:
-            if isinstance(attention_parts, str):  # a changed child may have returned anything
-                mlp_parts = self._mlp_parameters(x, autocast)
-            out = self._fused_mlp(x, mlp_parts, autocast)
-        if out is None:
-            out = x + self._ff_block(self.norm2(x)) if self.norm_first else self.norm2(x + self._ff_block(x))
-        return out
+    def _blocks(
+        self, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+    ) -> tuple[LayerBlock, LayerBlock]:
+        """`x` is a batch, padded or packed."""
+        autocast = children.autocast_dtype(x)
+        shared = (*children.block_dtypes(x, autocast, self.norm_first), self.norm_first)
+        transform = bridge.transform_in_progress(x) or children.global_hooks()
+        attention = (
+            transform
+            or self._attention_change()
+            or self._describe_attention(x, mask, padding, is_causal, shared, autocast)
+        )
+        mlp = transform or self._mlp_change() or self._describe_mlp(x, shared, autocast)
+        return (
+            LayerBlock(
+                AttentionBlock, attention, lambda x: self._stock_attention(x, mask, padding, is_causal)
+            ),
+            LayerBlock(MlpBlock, mlp, self._stock_mlp),
+        )
 
     def _attention_change(self) -> str | None:
         modules: Any = self._modules
@@ -130,85 +192,67 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             or (None if activation is None else changed(activation, "activation", (type(activation),)))
         )
 
-    def _attention_parameters(self, src: Tensor, autocast: torch.dtype | None) -> Parameters:
-        modules: Any = self._modules
-        attention = modules["self_attn"]
-        parameters = (
-            *weight_and_bias(modules["norm1"]),
-            *weight_and_bias(attention._modules["out_proj"]),
-            *weight_and_bias(attention, "in_proj_weight", "in_proj_bias"),
-        )
-        return children.checked_parameters(parameters, _ATTENTION_NAMES, src, "src", autocast)
-
-    def _mlp_parameters(self, src: Tensor, autocast: torch.dtype | None) -> Parameters:
-        modules: Any = self._modules
-        parameters = (
-            *weight_and_bias(modules["norm2"]),
-            *weight_and_bias(modules["linear2"]),
-            *weight_and_bias(modules["linear1"]),
-        )
-        return children.checked_parameters(parameters, _MLP_NAMES, src, "src", autocast)
-
-    def _fused_attention(
+    def _describe_attention(
         self,
-        src: Tensor,
+        x: Tensor,
         mask: Tensor | None,
         padding: Tensor | None,
         is_causal: bool,
-        parameters: Parameters,
+        shared: tuple[str, str, bool],
         autocast: torch.dtype | None,
-    ) -> Tensor | None:
+    ) -> tuple[BlockOptions, BlockInputs]:
         modules: Any = self._modules
-        attention = modules["self_attn"]
-        batched, causal = src.dim() == 3, is_causal and padding is None
+        attention, norm = modules["self_attn"], modules["norm1"]
+        found = (
+            *weight_and_bias(norm),
+            *weight_and_bias(attention._modules["out_proj"]),
+            *weight_and_bias(attention, "in_proj_weight", "in_proj_bias"),
+        )
+        parameters: Parameters = children.checked_parameters(found, _ATTENTION_NAMES, x, "src", autocast)
+        causal, heads = is_causal and padding is None, attention.num_heads
         if causal:
             mask = None
         elif mask is not None:
-            heads = attention.num_heads if mask.dim() == 3 else 1
             mask = mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (mask.shape[0] // heads, heads))
-        if not batched:
-            src, padding = src[None], None if padding is None else padding[None]
+        rates = float(attention.dropout) if attention.training else 0.0, dropout_rate(modules["dropout1"])
         options = BlockOptions(
-            *children.block_dtypes(src, autocast, self.norm_first),
-            self.norm_first,
-            modules["norm1"].eps,
-            float(attention.dropout) if attention.training else 0.0,
-            dropout_rate(modules["dropout1"]),
-            heads=attention.num_heads,
-            causal=causal,
-            sequence_first=batched and not attention.batch_first,
+            *shared, norm.eps, *rates, heads=heads, causal=causal, sequence_first=not attention.batch_first
         )
-        out = bridge.run_fused(
-            AttentionBlock, options, BlockInputs(src.contiguous(), *parameters, key_mask=padding, mask=mask)
-        )
-        return out if batched or out is None else out[0]
+        return options, BlockInputs(x, *parameters, key_mask=padding, mask=mask)
 
-    def _portable_attention(
-        self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+    def _describe_mlp(
+        self, x: Tensor, shared: tuple[str, str, bool], autocast: torch.dtype | None
+    ) -> tuple[BlockOptions, BlockInputs]:
+        modules: Any = self._modules
+        norm = modules["norm2"]
+        found = (
+            *weight_and_bias(norm),
+            *weight_and_bias(modules["linear2"]),
+            *weight_and_bias(modules["linear1"]),
+        )
+        parameters: Parameters = children.checked_parameters(found, _MLP_NAMES, x, "src", autocast)
+        rates = dropout_rate(modules["dropout"]), dropout_rate(modules["dropout2"])
+        options = BlockOptions(
+            *shared, norm.eps, *rates, activation=children.activation_name(self.activation)
+        )
+        return options, BlockInputs(x, *parameters)
+
+    def _stock_attention(
+        self, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
     ) -> Tensor:
         # Float masks also keep MultiheadAttention off its own fast path, which cannot be exported.
-        if torch.jit.is_tracing() and mask is None and padding is None:
-            padding = torch.zeros_like(
-                src[..., 0] if src.dim() == 2 or self.self_attn.batch_first else src[..., 0].t()
-            )
-        elif not torch.jit.is_tracing() and src.numel() == 0:
+        if torch.jit.is_tracing():
+            if mask is None and padding is None:
+                padding = torch.zeros_like(x[..., 0].t() if self._batch_axis() else x[..., 0])
+        elif x.numel() == 0:
             mask, padding, is_causal = None, None, False  # the stock block cannot reshape empty masks
-        mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
+        mask, padding = additive(mask, x.dtype), additive(padding, x.dtype)
         if self.norm_first:
-            return src + self._sa_block(self.norm1(src), mask, padding, is_causal=is_causal)
-        return self.norm1(src + self._sa_block(src, mask, padding, is_causal=is_causal))
+            return x + self._sa_block(self.norm1(x), mask, padding, is_causal=is_causal)
+        return self.norm1(x + self._sa_block(x, mask, padding, is_causal=is_causal))
 
-    def _fused_mlp(self, x: Tensor, parameters: Parameters, autocast: torch.dtype | None) -> Tensor | None:
-        modules: Any = self._modules
-        options = BlockOptions(
-            *children.block_dtypes(x, autocast, self.norm_first),
-            self.norm_first,
-            modules["norm2"].eps,
-            dropout_rate(modules["dropout"]),
-            dropout_rate(modules["dropout2"]),
-            activation=children.activation_name(self.activation),
-        )
-        return bridge.run_fused(MlpBlock, options, BlockInputs(x.contiguous(), *parameters))
+    def _stock_mlp(self, x: Tensor) -> Tensor:
+        return x + self._ff_block(self.norm2(x)) if self.norm_first else self.norm2(x + self._ff_block(x))
 
     def _forward_nested(
         self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
@@ -224,7 +268,9 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         padded = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
         lengths = [len(sequence) for sequence in sequences]
         padding = (torch.arange(padded.shape[1]) >= torch.tensor(lengths)[:, None]).to(src.device)
-        out = FusedTransformerEncoderLayer.forward(self, padded, None, padding)
+        out = FusedTransformerEncoderLayer.forward(
+            self, padded, None, padding, _packing=plan_packing(padded, padding)
+        )
         return torch.nested.as_nested_tensor(
             [rows[:length] for rows, length in zip(out, lengths, strict=True)]
         )

@@ -7,11 +7,12 @@ from torch import nn
 
 from fusedlayers import trace
 from fusedlayers.explanation import ExplainedCall, Explanation
+from fusedlayers_torch.patch import hugging_face
 
 
 def explain(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
     """Run `model` once, and list the layer, op, back end and reason of each block that ran."""
-    report = Explanation()
+    report, hf = Explanation(), hugging_face()
     with trace() as calls, ExitStack() as hooks:
 
         def watch(name: str, layer: nn.Module) -> None:
@@ -25,7 +26,7 @@ def explain(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) ->
             hooks.callback(layer.register_forward_hook(note).remove)
 
         for name, module in model.named_modules():
-            if isinstance(module, nn.TransformerEncoderLayer):
+            if isinstance(module, nn.TransformerEncoderLayer) or (hf and hf.is_layer(module)):
                 watch(name or type(module).__name__, module)
         model(*example_inputs, **example_kwargs)
     return report

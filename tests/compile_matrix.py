@@ -71,6 +71,11 @@ def plan_blocks(kernels, plan, case):
         x = tensor(batch * length // 2, width)
         sizes = {"starts": (batch + 1,), "origins": x.shape[:1], "slots": (batch, length)}
         shared |= {name: tensor(*shape, dtype="int32") for name, shape in sizes.items()}
+        index = kernels.index_tokens(plan, tensor(batch, length), -1e4)
+        if not case.train:
+            shared["row_count"] = index[-1]
+        for packs in (True, False):
+            kernels.move_tokens(plan, x, x, *index[1:3], shared.get("row_count"), packs, False)
 
     def inputs(projected, hidden, **more):
         vector = tensor(width)

@@ -10,6 +10,7 @@ class Rows(NamedTuple):
     # When set, each row's result must not depend on `actual`: tiles are chosen for this many rows,
     # and BLAS, which reorders its sums as the row count changes, is never used.
     padded: int = 0
+    live: Slot | None = None  # with `padded`: a smaller row count, which is known only on the device
 
 
 class Norm(NamedTuple):

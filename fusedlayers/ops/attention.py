@@ -13,6 +13,7 @@ MAX_HEAD_SIZE = 256
 
 class AttentionBlock(Block):
     name = "attention"
+    dropout_site = 0
 
     @classmethod
     def obstacle(cls, options: BlockOptions, inputs: BlockInputs) -> str | None:
@@ -89,7 +90,8 @@ class AttentionBlock(Block):
         may_have_spare_rows = (
             sequences.starts is not None and self.count == sequences.batch * sequences.length
         )
-        return (self.plan.zeros if may_have_spare_rows else self.plan.empty)(
+        spare_rows_are_read = may_have_spare_rows and self.inputs.row_count is None
+        return (self.plan.zeros if spare_rows_are_read else self.plan.empty)(
             (self.count, width), self.compute
         )
 
@@ -100,7 +102,7 @@ class AttentionBlock(Block):
         sequences = self._sequences()
         qkv = kernels.linear(plan, rows, operand, weight, options.weights_out_in, bias)
         if inputs.cos is not None:
-            kernels.rotate(plan, qkv, inputs.cos, inputs.sin, sequences)
+            kernels.rotate(plan, qkv, inputs.cos, inputs.sin, sequences, row_count=rows.live)
         key_bias = key_extents = None
         if inputs.key_mask is not None:
             only_mask = inputs.mask is None and not options.causal

@@ -30,6 +30,7 @@ class InnerGrads(NamedTuple):
 
 
 class Block(Op):
+    dropout_site: int  # tells the residual dropouts of one layer apart
     Options = BlockOptions
     Inputs = BlockInputs
     Saved = BlockSaved
@@ -135,13 +136,19 @@ class Block(Op):
     def forward(self, keep: bool) -> tuple[Slot, BlockSaved | None]:
         kernels, plan, options, inputs, count = self.kernels, self.plan, self.options, self.inputs, self.count
         x, result = inputs.x, plan.dtypes[options.result_dtype]
+        if keep and inputs.row_count is not None:
+            raise RuntimeError(
+                f"{self.name}: tokens packed with gradients off cannot be used with gradients on"
+            )
         # Packed inference promises each sequence the same bits whatever else is in the batch.
-        rows = Rows(count, 0 if keep or inputs.slots is None else math.prod(inputs.slots.shape))
+        rows = Rows(
+            count, 0 if keep or inputs.slots is None else math.prod(inputs.slots.shape), inputs.row_count
+        )
         norm_stats = plan.empty((count, 2), plan.float32) if keep else None
         normed = summed = None
         if options.norm_first:
             operand = normed = plan.empty((count, self.width), self.compute)
-            kernels.norm_forward(plan, count, x, normed, self.norm, stats=norm_stats)
+            kernels.norm_forward(plan, count, x, normed, self.norm, stats=norm_stats, row_count=rows.live)
         else:
             operand = self.operand(x)
 
@@ -149,12 +156,13 @@ class Block(Op):
         branch = kernels.linear(plan, rows, hidden, self.operand(inputs.out_weight), options.weights_out_in)
 
         out = plan.empty(x.shape, result)
+        more = {"row_count": rows.live, "site": self.dropout_site}
         residual = (inputs.out_bias, x, options.residual_dropout, inputs.seed)
         if options.norm_first:
-            kernels.norm_forward(plan, count, branch, out, None, *residual)
+            kernels.norm_forward(plan, count, branch, out, None, *residual, **more)
         else:
             summed = plan.empty((count, self.width), result) if keep else None
-            kernels.norm_forward(plan, count, branch, out, self.norm, *residual, summed, norm_stats)
+            kernels.norm_forward(plan, count, branch, out, self.norm, *residual, summed, norm_stats, **more)
         return out, BlockSaved(normed, summed, norm_stats, **saved) if keep else None
 
     def backward(self, grad_out: Slot, saved: BlockSaved, wanted: Collection[str]) -> Grads:
@@ -185,7 +193,9 @@ class Block(Op):
         transposed = not options.weights_out_in
         if not options.norm_first:
             if "x" in wanted:
-                grads["x"] = plan.matmul_add(grad_residual, grad_projected, self._in_weight(), transposed)
+                grads["x"] = self.kernels.linear_added_to(
+                    plan, self.count, grad_residual, grad_projected, self._in_weight(), transposed
+                )
         elif "x" in wanted or "norm_weight" in wanted or "norm_bias" in wanted:
             grad_normed = self.kernels.linear(
                 plan, Rows(self.count), grad_projected, self._in_weight(), transposed
@@ -223,6 +233,7 @@ class Block(Op):
             summed=saved.summed,
             stats=saved.norm_stats,
             rate=rate,
+            site=self.dropout_site,
             seed=self.inputs.seed,
             grad_summed=grad_residual,
             grad_branch=grad_branch,
@@ -255,4 +266,4 @@ class Block(Op):
 
     def _weight_gradient(self, grad: Slot, operand: Slot, dtype: DType) -> Slot:
         left, right = (grad, operand) if self.options.weights_out_in else (operand, grad)
-        return self.plan.cast(self.plan.matmul_over_rows(left, right), dtype)
+        return self.kernels.weight_gradient(self.plan, self.count, left, right, dtype)

@@ -46,8 +46,10 @@ class BlockInputs(NamedTuple):
     cos: Tensor | None = None  # rotary tables [batch or 1, length, head size], with equal halves
     sin: Tensor | None = None
     starts: Tensor | None = None  # packed: [batch + 1], each sequence's first row
-    origins: Tensor | None = None  # packed: [rows], each row's sequence * length + position
+    origins: Tensor | None = None  # packed: [rows], each row's sequence * length + position, or -1
     slots: Tensor | None = None  # packed: [batch, length], each position's row, or -1
+    # Packed inference: its first value is how many rows are real. The others are never read or written.
+    row_count: Tensor | None = None
 
 
 class BlockSaved(NamedTuple):

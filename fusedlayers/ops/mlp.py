@@ -13,6 +13,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
 class MlpBlock(Block):
     name = "mlp"
+    dropout_site = 1
 
     @classmethod
     def obstacle(cls, options: BlockOptions, inputs: BlockInputs) -> str | None:

@@ -24,6 +24,8 @@ class Op(ABC):
     Inputs: ClassVar[Any]
     Saved: ClassVar[Any]
     STRIDED: ClassVar[tuple[int, ...]] = ()  # indices of the inputs that need not be contiguous
+    traced: ClassVar[bool] = True  # whether `trace` lists it
+    backward_reads_x: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

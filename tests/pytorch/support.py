@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import unittest
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -44,6 +45,12 @@ def stock_layer(case=SMALL, dtype="float32", dropout=0.0):
         case.bias,
     )
     return randomized(layer).to(DEVICE, getattr(torch, dtype))
+
+
+def stock_encoder(case=SMALL, layer=None):
+    with warnings.catch_warnings(action="ignore"):
+        encoder = nn.TransformerEncoder(layer or stock_layer(case), 2, nn.LayerNorm(case.width))
+    return randomized(encoder).to(DEVICE)
 
 
 def patched(model, **options):

@@ -18,15 +18,9 @@ from tests.pytorch.support import (
     patched,
     random_tensor,
     randomized,
+    stock_encoder,
     stock_layer,
 )
-
-
-def stock_encoder(case=SMALL, layer=None):
-    with warnings.catch_warnings(action="ignore"):
-        return randomized(nn.TransformerEncoder(layer or stock_layer(case), 2, nn.LayerNorm(case.width))).to(
-            DEVICE
-        )
 
 
 class ConversionTest(TorchTest):

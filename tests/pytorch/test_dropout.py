@@ -34,10 +34,10 @@ HOST = host_for(torch.empty(0, device=DEVICE).device)
 draw_seed = HOST.draw_seed
 
 
-def residual_mask(seed, rate, rows, width):
+def residual_mask(seed, rate, rows, width, site=0):
     def program(plan, slots):
         out = plan.empty((rows, width), plan.float32)
-        KERNELS.norm_forward(plan, rows, slots[0], out, None, rate=rate, seed=slots[1])
+        KERNELS.norm_forward(plan, rows, slots[0], out, None, rate=rate, seed=slots[1], site=site)
         return [out]
 
     return execute(HOST, program, (), [torch.ones(rows, width, device=DEVICE), seed])[0] != 0
@@ -141,6 +141,7 @@ class StatisticsTest(TorchTest):
         ]
         masks = [*attention_mask(seed, 0.5, 2, 2, 64).flatten(0, 1)]
         masks += [residual_mask(other, 0.5, 64, 64) for other in (seed, *neighbours)]
+        masks += [residual_mask(seed, 0.5, 64, 64, site=1), activation_mask(seed, 0.5, 64, 64)]
         spectra = [torch.fft.fft2(deviations(mask, 0.5)) for mask in masks]
         for first, second in itertools.combinations(spectra, 2):
             self.assert_standard_normal(torch.fft.ifft2(first * second.conj()).real / 64, "correlation")
@@ -171,12 +172,12 @@ class LayerDropoutTest(TorchTest):
         with self.on_triton(), kernel_route(case.route), poisoned_buffers():
             ours = results(fused, inputs)
         torch.manual_seed(1)
-        first, second = draw_seed(), draw_seed()
+        seed = draw_seed()
         masks = (
-            attention_mask(first, rates[0], case.batch, case.heads, case.length).contiguous(),
-            residual_mask(first, rates[1], rows, case.width),
-            activation_mask(second, rates[2], rows, case.ffn),
-            residual_mask(second, rates[3], rows, case.width),
+            attention_mask(seed, rates[0], case.batch, case.heads, case.length).contiguous(),
+            residual_mask(seed, rates[1], rows, case.width),
+            activation_mask(seed, rates[2], rows, case.ffn),
+            residual_mask(seed, rates[3], rows, case.width, site=1),
         )
 
         def reference(layer, inputs):

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.arguments import Activation
-from fusedlayers.backends.triton.dropout import INNER_SITE, dropout_keys, dropout_scalars, dropout_scales
+from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scalars, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, cdiv
-from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
+from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_column_sums, store_tile
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
 
@@ -93,6 +93,7 @@ def _activation_forward_kernel(
     projected: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
+    row_count: tl.tensor,
     rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
@@ -101,12 +102,15 @@ def _activation_forward_kernel(
     across = tl.cdiv(spec.width, spec.block_columns)
     row = tl.program_id(0) // across * spec.block_rows
     column = tl.program_id(0) % across * spec.block_columns
+    rows = live_rows(rows, row_count)
+    if row >= rows:
+        return
     gate_offset: tl.constexpr = spec.stride - spec.width
     value, _ = activate(_load(projected + gate_offset, row, column, rows, spec.stride, spec), spec)
     if gate_offset:
         value *= _load(projected, row, column, rows, spec.stride, spec)
     if seed is not None:
-        keys = dropout_keys(seed, INNER_SITE, 0)
+        keys = dropout_keys(seed, ACTIVATION_SITE, 0)
         value *= dropout_scales(keys, row, column, value, threshold, keep_scale, spec.ptx)
     store_tile(out, row, column, rows, spec.width, spec.width, value)
 
@@ -131,7 +135,7 @@ def _activation_backward_kernel(
     gate_sum = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     up_sum = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     if seed is not None:
-        keys = dropout_keys(seed, INNER_SITE, 0)
+        keys = dropout_keys(seed, ACTIVATION_SITE, 0)
 
     last = tl.minimum((band + 1) * spec.backward_steps, tl.cdiv(rows, spec.block_rows))
     for step in range(band * spec.backward_steps, last):
@@ -166,12 +170,14 @@ def _spec(plan: Planner, name: str, gated: bool, columns: int, dtype: DType) -> 
     )
 
 
-def activation_forward(plan: Planner, rows: int, projected: Slot, activation: Activation) -> Slot:
+def activation_forward(
+    plan: Planner, rows: int, projected: Slot, activation: Activation, row_count: Slot | None
+) -> Slot:
     name, gated, rate, seed = activation
     spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
     hidden = plan.empty((rows, spec.width), projected.dtype)
     programs = cdiv(rows, spec.block_rows) * cdiv(spec.width, spec.block_columns)
-    tensors = (projected, seed if rate else None, hidden)
+    tensors = (projected, seed if rate else None, hidden, row_count)
     _activation_forward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
     return hidden
 

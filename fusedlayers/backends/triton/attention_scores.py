@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.triton.dropout import INNER_SITE, drop, dropout_factors, dropout_keys
+from fusedlayers.backends.triton.dropout import ATTENTION_SITE, drop, dropout_factors, dropout_keys
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -83,7 +83,7 @@ def find_plane(
 
     query_seed, key_seed = 0, 0
     if spec.dropout:
-        query_seed, key_seed = dropout_keys(seed, INNER_SITE, index)
+        query_seed, key_seed = dropout_keys(seed, ATTENTION_SITE, index)
     return Plane(
         first_row,
         row_step,

@@ -4,8 +4,15 @@ from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.attention_backward import attention_backward
 from fusedlayers.backends.triton.attention_forward import attention_forward
 from fusedlayers.backends.triton.attention_masks import mask_gradient, scan_key_mask
-from fusedlayers.backends.triton.linear import activated_linear, activated_linear_backward, linear
+from fusedlayers.backends.triton.linear import (
+    activated_linear,
+    activated_linear_backward,
+    linear,
+    linear_added_to,
+    weight_gradient,
+)
 from fusedlayers.backends.triton.norm import norm_backward, norm_forward
+from fusedlayers.backends.triton.packing import index_tokens, move_tokens
 from fusedlayers.backends.triton.rotary import rotate
 from fusedlayers.backends.triton.sums import finish_sums
 from fusedlayers.host import Chip
@@ -16,13 +23,17 @@ __all__ = [
     "attention_backward",
     "attention_forward",
     "finish_sums",
+    "index_tokens",
     "linear",
+    "linear_added_to",
     "mask_gradient",
+    "move_tokens",
     "norm_backward",
     "norm_forward",
     "refusal",
     "rotate",
     "scan_key_mask",
+    "weight_gradient",
 ]
 
 

@@ -10,9 +10,8 @@ hashes only the second.
 import triton
 import triton.language as tl
 
-# The two dropout sites of a block, which share one seed.
-INNER_SITE = tl.constexpr(0)
-RESIDUAL_SITE = tl.constexpr(1)
+# A layer's dropout sites, which share one seed. The residual sites of its blocks follow the last.
+ATTENTION_SITE, ACTIVATION_SITE, RESIDUAL_SITE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 def dropout_scalars(rate: float) -> tuple[int, float]:
@@ -21,12 +20,12 @@ def dropout_scalars(rate: float) -> tuple[int, float]:
 
 
 @triton.jit
-def dropout_keys(seed: tl.tensor, site: tl.constexpr, plane: tl.tensor) -> tl.tuple:
+def dropout_keys(seed: tl.tensor, site: tl.tensor, plane: tl.tensor) -> tl.tuple:
     """Keys for the rows and the columns of one matrix. `seed` points to two int32 values."""
     zero = tl.zeros((), tl.uint32)
     counter = tl.load(seed + 1).to(tl.uint32)
     row_key, column_key, _, _ = tl.philox(
-        tl.load(seed), counter, zero + site, (zero + plane).to(tl.uint32), zero, n_rounds=7
+        tl.load(seed), counter, (zero + site).to(tl.uint32), (zero + plane).to(tl.uint32), zero, n_rounds=7
     )
     return row_key, column_key
 

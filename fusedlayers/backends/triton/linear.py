@@ -4,10 +4,13 @@ from fusedlayers.backends.arguments import Activation, Rows
 from fusedlayers.backends.triton.activation import activation_backward, activation_forward
 from fusedlayers.backends.triton.launch import cdiv
 from fusedlayers.backends.triton.product import ProductTiles, product
+from fusedlayers.backends.triton.weight_gradient import product_over_rows
+from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
 
 # Up to this many multiply-adds a product takes less GPU time than BLAS takes host time.
 SMALL_PRODUCT = 2**31
+_FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs, as BLAS does
 
 _SMALL = ProductTiles(64, 64, 64, warps=4, stages=3)
 _FLOAT32 = ProductTiles(64, 64, 32, warps=4, stages=2)
@@ -41,8 +44,24 @@ def linear(
     """`x @ weight + bias`, or with `weight.T`."""
     tiles = _tiles(plan, rows, x, weight, "plain")
     if tiles:
-        return product(plan, tiles, rows.actual, x, weight, transposed, bias)
+        return product(plan, tiles, rows, x, weight, transposed, bias)
     return plan.matmul(x, weight, transposed, bias and plan.cast(bias, x.dtype))
+
+
+def linear_added_to(plan: Planner, rows: int, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
+    """`total + x @ weight`, in the shape and dtype of `total`, which may be overwritten."""
+    tiles = _tiles(plan, Rows(rows), x, weight, "plain")
+    if tiles:
+        return product(plan, tiles, Rows(rows), x, weight, transposed, addend=total)
+    return plan.matmul_add(total, x, weight, transposed)
+
+
+def weight_gradient(plan: Planner, rows: int, left: Slot, right: Slot, dtype: DType) -> Slot:
+    """`left.T @ right`."""
+    small = rows <= _FEW_ROWS and rows * left.shape[-1] * right.shape[-1] <= SMALL_PRODUCT
+    if small and left.dtype != plan.float32:
+        return product_over_rows(plan, rows, left, right, dtype)
+    return plan.cast(plan.matmul_over_rows(left, right), dtype)
 
 
 def activated_linear(
@@ -59,9 +78,9 @@ def activated_linear(
     tiles = None if activation.gated else _tiles(plan, rows, x, weight, "forward")
     if tiles is None:
         whole = linear(plan, rows, x, weight, transposed, bias)
-        return activation_forward(plan, rows.actual, whole, activation), whole
+        return activation_forward(plan, rows.actual, whole, activation, rows.live), whole
     projected = plan.empty((rows.actual, weight.shape[0 if transposed else 1]), x.dtype) if keep else None
-    return product(plan, tiles, rows.actual, x, weight, transposed, bias, activation, projected), projected
+    return product(plan, tiles, rows, x, weight, transposed, bias, activation, projected), projected
 
 
 def activated_linear_backward(
@@ -92,7 +111,7 @@ def activated_linear_backward(
         grad = product(
             plan,
             tiles,
-            rows.actual,
+            rows,
             grad,
             weight,
             transposed,

@@ -7,7 +7,7 @@ import triton.language as tl
 from fusedlayers.backends.arguments import Norm
 from fusedlayers.backends.triton.dropout import RESIDUAL_SITE, dropout_keys, dropout_scalars, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
-from fusedlayers.backends.triton.tiles import load_tile, load_vector, store_column_sums, store_tile
+from fusedlayers.backends.triton.tiles import live_rows, load_tile, load_vector, store_column_sums, store_tile
 from fusedlayers.plan import Planner, Slot
 
 
@@ -31,16 +31,21 @@ def _norm_forward_kernel(
     out: tl.tensor,
     summed: tl.tensor,
     stats: tl.tensor,
+    row_count: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
+    site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
     width: tl.constexpr = spec.width
     height: tl.constexpr = spec.block_rows
     block: tl.constexpr = spec.block_columns
     row = tl.program_id(0) * height
+    rows = live_rows(rows, row_count)
+    if row >= rows:
+        return
 
     x = load_tile(branch, row, 0, rows, width, width, height, block).to(tl.float32)
     if residual is not None:
@@ -48,7 +53,9 @@ def _norm_forward_kernel(
     if branch_bias is not None:
         x += load_vector(branch_bias, 0, width, block)
     if seed is not None:
-        x *= dropout_scales(dropout_keys(seed, RESIDUAL_SITE, 0), row, 0, x, threshold, keep_scale, False)
+        x *= dropout_scales(
+            dropout_keys(seed, RESIDUAL_SITE + site, 0), row, 0, x, threshold, keep_scale, False
+        )
     if residual is not None:
         x += skip.to(tl.float32)
     if summed is not None:
@@ -86,6 +93,7 @@ def _norm_backward_kernel(
     rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
+    site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
     width: tl.constexpr = spec.width
@@ -97,7 +105,7 @@ def _norm_backward_kernel(
     if weight is not None:
         scale = load_vector(weight, 0, width, block)
     if seed is not None:
-        keys = dropout_keys(seed, RESIDUAL_SITE, 0)
+        keys = dropout_keys(seed, RESIDUAL_SITE + site, 0)
 
     for step in tl.range(tl.program_id(0), tl.cdiv(rows, height), tl.num_programs(0), num_stages=spec.stages):
         row = step * height
@@ -161,6 +169,8 @@ def norm_forward(
     seed: Slot | None = None,
     summed: Slot | None = None,
     stats: Slot | None = None,
+    row_count: Slot | None = None,
+    site: int = 0,
 ) -> None:
     """`summed = residual + dropout(branch + branch_bias)` and `out = norm(summed)`.
 
@@ -168,9 +178,20 @@ def norm_forward(
     """
     weight, bias, eps, rms = norm or (None, None, 0.0, False)
     spec = _forward_spec(branch.shape[-1], norm is not None, rms)
-    tensors = (branch, branch_bias, residual, weight, bias, seed if rate else None, out, summed, stats)
+    tensors = (
+        branch,
+        branch_bias,
+        residual,
+        weight,
+        bias,
+        seed if rate else None,
+        out,
+        summed,
+        stats,
+        row_count,
+    )
     _norm_forward_kernel.launch(
-        plan, cdiv(rows, spec.block_rows), tensors, (rows, eps, *dropout_scalars(rate)), spec
+        plan, cdiv(rows, spec.block_rows), tensors, (rows, eps, *dropout_scalars(rate), site), spec
     )
 
 
@@ -187,6 +208,7 @@ def norm_backward(
     seed: Slot | None = None,
     grad_summed: Slot | None = None,
     grad_branch: Slot | None = None,
+    site: int = 0,
 ) -> Slot | None:
     """Fill `grad_summed` (plus `grad_skip`, which bypassed the norm) and `grad_branch`.
 
@@ -209,5 +231,5 @@ def norm_backward(
         grad_branch,
         partials,
     )
-    _norm_backward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
+    _norm_backward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate), site), spec)
     return partials

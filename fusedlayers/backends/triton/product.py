@@ -6,11 +6,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Activation
+from fusedlayers.backends.arguments import Activation, Rows
 from fusedlayers.backends.triton.activation import ActivationSpec, activate, activation_fields
-from fusedlayers.backends.triton.dropout import INNER_SITE, dropout_keys, dropout_scalars, dropout_scales
+from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scalars, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
-from fusedlayers.backends.triton.tiles import dot, load_tile, load_vector, store_column_sums, store_tile
+from fusedlayers.backends.triton.tiles import (
+    dot,
+    live_rows,
+    load_tile,
+    load_vector,
+    store_column_sums,
+    store_tile,
+)
 from fusedlayers.plan import Planner, Slot
 
 
@@ -111,6 +118,8 @@ def _product_kernel(
     bias: tl.tensor,
     partials: tl.tensor,
     seed: tl.tensor,
+    addend: tl.tensor,
+    row_count: tl.tensor,
     rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
@@ -118,9 +127,10 @@ def _product_kernel(
 ) -> None:
     width: tl.constexpr = spec.block_columns // spec.slices
     across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
+    rows = live_rows(rows, row_count)
     down = tl.cdiv(rows, spec.block_rows)
     if seed is not None:
-        keys = dropout_keys(seed, INNER_SITE, 0)
+        keys = dropout_keys(seed, ACTIVATION_SITE, 0)
 
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.tma):
         # Neighbouring programs share a group of eight row bands, which keeps both operands in L2.
@@ -150,6 +160,10 @@ def _product_kernel(
             else:
                 if bias is not None:
                     tile += load_vector(bias, column, spec.columns, width)
+                if addend is not None:
+                    tile += _load(addend, row, column, rows, spec.columns, spec.block_rows, width, False).to(
+                        tl.float32
+                    )
                 if projected is not None:
                     _store(projected, row, column, rows, tile, spec)
                 if spec.activation != "":
@@ -165,7 +179,7 @@ NO_ACTIVATION = Activation("", False, 0.0, None)
 def product(
     plan: Planner,
     tiles: ProductTiles,
-    rows: int,
+    rows: Rows,
     x: Slot,
     weight: Slot,
     transposed: bool,
@@ -175,13 +189,15 @@ def product(
     backward: bool = False,
     hidden: Slot | None = None,
     partials: Slot | None = None,
+    addend: Slot | None = None,
 ) -> Slot:
-    """`dropout(activation(x @ weight + bias))`, keeping the activation's input in `projected`.
+    """`dropout(activation(x @ weight + bias + addend))`, keeping the activation's input in `projected`.
 
     With `backward`, `x @ weight` is the gradient of that result, and the gradient of `projected` is
     returned. `partials` [row bands, columns] then receives its column sums.
     """
     columns, depth = weight.shape if transposed else reversed(weight.shape)
+    count = rows.actual
     name, _, rate, seed = activation
     spec = _ProductSpec(
         columns,
@@ -197,8 +213,8 @@ def product(
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),
     )
-    out = plan.empty((rows, columns), x.dtype)
-    programs = cdiv(rows, tiles.rows) * cdiv(columns, tiles.columns)
+    out = plan.empty(addend.shape, addend.dtype) if addend else plan.empty((count, columns), x.dtype)
+    programs = cdiv(count, tiles.rows) * cdiv(columns, tiles.columns)
     tilings: tuple[Tiling, ...] = ()
     if tiles.resident:
         programs = min(programs, tiles.resident * plan.chip.multiprocessors)
@@ -207,8 +223,8 @@ def product(
             if transposed
             else Tiling((depth, columns), (tiles.depth, tiles.columns))
         )
-        result = Tiling((rows, columns), (tiles.rows, tiles.columns // tiles.slices))
-        tilings = (Tiling((rows, depth), (tiles.rows, tiles.depth)), weight_tiling, result, result, result)
-    tensors = (x, weight, out, projected, hidden, bias, partials, seed if rate else None)
-    _product_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec, tilings)
+        result = Tiling((count, columns), (tiles.rows, tiles.columns // tiles.slices))
+        tilings = (Tiling((count, depth), (tiles.rows, tiles.depth)), weight_tiling, result, result, result)
+    tensors = (x, weight, out, projected, hidden, bias, partials, seed if rate else None, addend, rows.live)
+    _product_kernel.launch(plan, programs, tensors, (count, *dropout_scalars(rate)), spec, tilings)
     return out

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fusedlayers.backends.arguments import Sequences
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
-from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
+from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_column_sums, store_tile
 from fusedlayers.plan import Planner, Slot
 
 
@@ -27,6 +27,7 @@ def _rotary_kernel(
     sin: tl.tensor,
     origins: tl.tensor,
     partials: tl.tensor,
+    row_count: tl.tensor,
     rows: tl.int32,
     batch: tl.int32,
     length: tl.int32,
@@ -38,6 +39,7 @@ def _rotary_kernel(
     stride: tl.constexpr = 6 * spec.heads * spec.half
     band, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     row = band * spec.block_rows
+    rows = live_rows(rows, row_count)
     low_base = qkv + head * (2 * spec.half)
     low = load_tile(low_base, row, 0, rows, spec.half, stride, spec.block_rows, spec.block_half).to(
         tl.float32
@@ -51,7 +53,7 @@ def _rotary_kernel(
         features = tl.arange(0, spec.block_half)[None, :]
         inside = (tokens < rows)[:, None] & (features < spec.half)
         if origins is not None:
-            tokens = tl.load(origins + tokens, tokens < rows, other=0)
+            tokens = tl.maximum(tl.load(origins + tokens, tokens < rows, other=0), 0)
         elif spec.interleaved:
             tokens = tokens % batch * length + tokens // batch
         entries = (tokens % table_rows).to(tl.int64)[:, None] * (2 * spec.half) + features
@@ -77,6 +79,7 @@ def rotate(
     sequences: Sequences,
     backward: bool = False,
     want_partials: bool = False,
+    row_count: Slot | None = None,
 ) -> Slot | None:
     """`cos` and `sin` are [1 or batch, length, head size], with equal halves.
 
@@ -90,6 +93,10 @@ def rotate(
     partials = plan.empty((bands, qkv.shape[-1]), plan.float32) if want_partials else None
     programs = bands * (3 if want_partials else 2) * spec.heads
     _rotary_kernel.launch(
-        plan, programs, (qkv, cos, sin, origins, partials), (rows, batch, length, tables * length), spec
+        plan,
+        programs,
+        (qkv, cos, sin, origins, partials, row_count),
+        (rows, batch, length, tables * length),
+        spec,
     )
     return partials

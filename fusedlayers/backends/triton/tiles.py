@@ -62,6 +62,13 @@ def store_tile(
 
 
 @triton.jit
+def live_rows(rows: tl.tensor, row_count: tl.tensor) -> tl.tensor:
+    if row_count is not None:
+        rows = tl.load(row_count)
+    return rows
+
+
+@triton.jit
 def load_vector(base: tl.tensor, start: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
     """[1, block] values of a bias or a norm's weight, in fp32."""
     index = start + tl.arange(0, block)

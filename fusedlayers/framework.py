@@ -1,0 +1,77 @@
+"""What the layer and packing logic ask of an adapter, on tensors that its autograd tracks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from fusedlayers.dispatch import Call
+from fusedlayers.host import Tensor
+from fusedlayers.ops.chain import Stage
+from fusedlayers.ops.op import Op
+
+
+class Framework(ABC):
+    # The autograd bridge.
+
+    @abstractmethod
+    def choose(self, op: type[Op], options: Any, inputs: Any) -> Call: ...
+
+    @abstractmethod
+    def record_portable(self, op: str, reason: str) -> None: ...
+
+    @abstractmethod
+    def run(self, x: Tensor, stages: Sequence[Stage]) -> Tensor: ...
+
+    @abstractmethod
+    def dtype_name(self, x: Tensor) -> str: ...
+
+    @abstractmethod
+    def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
+        """The results of `ops.packing.plan_index`, or None if a compiler is tracing."""
+
+    @abstractmethod
+    def may_synchronize(self, x: Tensor) -> bool:
+        """Whether values may be read to the host: not while a graph is traced or captured."""
+
+    @abstractmethod
+    def records_gradients(self) -> bool: ...
+
+    # Array functions for the portable path. Tensors also need operators, slicing, `reshape`, `sum`,
+    # `cumsum`, `any` and `tolist`.
+
+    @abstractmethod
+    def to_int32(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    @abstractmethod
+    def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+        """Along the first axis."""
+
+    @abstractmethod
+    def stable_argsort(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        """Along the first axis."""
+
+    @abstractmethod
+    def fill(self, x: Tensor, where: Tensor, value: float) -> Tensor:
+        """A copy of `x` with `value` wherever the broadcast booleans are true."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """With the weight as this framework stores it."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def dropout(self, x: Tensor, rate: float) -> Tensor: ...
+
+    @abstractmethod
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, rate: float) -> Tensor:
+        """Scaled dot-product attention within one sequence; each is [length, heads, head size]."""

@@ -1,0 +1,115 @@
+"""Runs ops on a framework's tensors, each feeding the next, as one plan and one autograd node.
+
+This is all that an autograd bridge calls. A chain's tensors are `x`, the seed or None, and then each
+op's other inputs. Ops in one chain share the seed, and so must use different dropout sites.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fusedlayers import dispatch
+from fusedlayers.dispatch import Call
+from fusedlayers.host import Host, Tensor
+from fusedlayers.ops.op import OPS, Op
+from fusedlayers.plan import Planner, Slot, execute
+
+
+class Stage(NamedTuple):
+    call: Call
+    options: Any
+    inputs: Any  # its `x` is ignored; a `seed` of its own replaces the chain's
+
+
+class Chain(NamedTuple):
+    links: tuple[tuple[Call, Any, tuple[int, ...]], ...]  # call, options, and which inputs are given
+    strided: tuple[int, ...]  # indices of the tensors that need not be contiguous
+
+
+def link(x: Tensor, seed: Tensor | None, stages: Sequence[Stage]) -> tuple[Chain, list[Tensor | None]]:
+    tensors, links, strided = [x, seed], [], []
+    for call, options, inputs in stages:
+        fields = [field for field in range(1, len(inputs)) if inputs[field] is not None]
+        for field in OPS[call.op].STRIDED:
+            if field in fields:
+                strided.append(len(tensors) + fields.index(field))
+        tensors += [inputs[field] for field in fields]
+        links.append((call, options, tuple(fields)))
+    return Chain(tuple(links), tuple(strided)), tensors
+
+
+def run_forward(host: Host, chain: Chain, tensors: Sequence[Tensor | None], keep: bool) -> list[Any]:
+    """The result, followed with `keep` by each op's `x` (None for the first) and its `Saved` fields."""
+    results = execute(host, _plan_forward, (chain, keep), tensors, chain.strided)
+    for call, _, _ in chain.links:
+        if OPS[call.op].traced:
+            dispatch.record(call)
+    return results
+
+
+def kept_for_backward(
+    chain: Chain, tensors: Sequence[Tensor | None], results: Sequence[Any]
+) -> tuple[Any, ...]:
+    """What `run_backward` takes as `kept`, given the tensors and results of `run_forward`."""
+    return tensors[0] if OPS[chain.links[0][0].op].backward_reads_x else None, *tensors[1:], *results[1:]
+
+
+def run_backward(
+    host: Host, chain: Chain, kept: Sequence[Any], grad: Tensor, needed: tuple[bool, ...]
+) -> list[Any]:
+    """A gradient for each of the chain's tensors that is `needed`, and None for the others."""
+    return execute(host, _plan_backward, (chain, needed), (*kept, grad), chain.strided)
+
+
+def _inputs(chain: Chain) -> Iterator[tuple[Call, Any, dict[str, int]]]:
+    """For each op, the index among the chain's tensors of each input but `x`."""
+    start = 2
+    for call, options, fields in chain.links:
+        names = OPS[call.op].Inputs._fields
+        indices = {"seed": 1} if "seed" in names else {}
+        yield call, options, indices | {names[field]: index for index, field in enumerate(fields, start)}
+        start += len(fields)
+
+
+def _build(
+    plan: Planner, call: Call, options: Any, x: Slot | None, indices: dict[str, int], slots: list[Any]
+) -> Op:
+    op = OPS[call.op]
+    given = {name: slots[index] for name, index in indices.items()} | {"x": x}
+    return op(
+        dispatch.load_backend(call.backend), plan, options, op.Inputs._make(map(given.get, op.Inputs._fields))
+    )
+
+
+def _plan_forward(plan: Planner, slots: list[Any], chain: Chain, keep: bool) -> list[Slot | None]:
+    x, kept = slots[0], []
+    for call, options, indices in _inputs(chain):
+        op = _build(plan, call, options, x, indices, slots)
+        op.check()
+        kept.append(x if kept and op.backward_reads_x else None)
+        x, saved = op.forward(keep)
+        kept += saved or ()
+    return [x, *kept] if keep else [x]
+
+
+def _plan_backward(
+    plan: Planner, slots: list[Any], chain: Chain, needed: tuple[bool, ...]
+) -> list[Slot | None]:
+    kept = iter(slots[len(needed) :])
+    ops, x_needed = [], needed[0]
+    for position, (call, options, indices) in enumerate(_inputs(chain)):
+        x = next(kept)
+        op = _build(plan, call, options, x if position else slots[0], indices, slots)
+        saved = op.Saved._make(next(kept) for _ in op.Saved._fields)
+        wanted = {name: index for name, index in indices.items() if needed[index]} | (
+            {"x": 0} if x_needed else {}
+        )
+        if wanted:
+            ops.append((op, saved, wanted))
+            x_needed = True
+
+    grads: list[Any] = [slots[-1]] + [None] * (len(needed) - 1)
+    for op, saved, wanted in reversed(ops):
+        found = op.backward(grads[0], saved, wanted)
+        for name, index in wanted.items():
+            grads[index] = found[name]
+    return [grad if flag else None for grad, flag in zip(grads, needed, strict=True)]

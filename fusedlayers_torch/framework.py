@@ -1,0 +1,82 @@
+"""The core's `Framework` for torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedlayers.dispatch import Call
+from fusedlayers.framework import Framework
+from fusedlayers.ops.chain import Stage
+from fusedlayers.ops.op import Op
+from fusedlayers.ops.packing import plan_index
+from fusedlayers.plan import execute
+from fusedlayers_torch import bridge
+from fusedlayers_torch.host import DTYPE_NAMES, host_for
+
+
+class TorchFramework(Framework):
+    def choose(self, op: type[Op], options: Any, inputs: Any) -> Call:
+        return bridge.choose(op, options, inputs)
+
+    def record_portable(self, op: str, reason: str) -> None:
+        bridge.record_portable(op, reason)
+
+    def run(self, x: Tensor, stages: Sequence[Stage]) -> Tensor:
+        return bridge.run(x, stages)
+
+    def dtype_name(self, x: Tensor) -> str:
+        return DTYPE_NAMES.get(x.dtype, "")
+
+    def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
+        if bridge.is_traced():
+            return None
+        return bridge.on_device(
+            host_for(key_mask.device), execute, plan_index, (backend, floor), [key_mask], (0,)
+        )
+
+    def may_synchronize(self, x: Tensor) -> bool:
+        return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+    def records_gradients(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def to_int32(self, x: Tensor) -> Tensor:
+        return x.int()
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(tensors), axis)
+
+    def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+        return x.split(sizes)
+
+    def stable_argsort(self, x: Tensor) -> Tensor:
+        return x.argsort(stable=True)
+
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        return x.index_select(0, index)
+
+    def fill(self, x: Tensor, where: Tensor, value: float) -> Tensor:
+        return x.masked_fill(where, value)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+        return (
+            F.rms_norm(x, x.shape[-1:], weight, eps)
+            if rms
+            else F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+        )
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        return F.dropout(x, rate)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, rate: float) -> Tensor:
+        q, k, v = (part.to(v.dtype).transpose(0, 1)[None] for part in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, None, rate, causal)[0].transpose(0, 1)
+
+
+TORCH = TorchFramework()
