@@ -1,0 +1,4 @@
+from tests.environment import require
+
+require("torch")
+require("transformers")

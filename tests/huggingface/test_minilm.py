@@ -1,0 +1,37 @@
+"""Trained weights and real text: all-MiniLM-L6-v2."""
+
+import copy
+
+import torch
+import transformers
+
+from fusedlayers_torch import patch_model, unpatch_model
+from tests.accuracy import assert_accurate
+from tests.environment import require
+from tests.huggingface.support import FUSED, MINILM, HuggingFaceTest
+from tests.pytorch.support import DEVICE
+
+SENTENCES = ["Honeybees dance to show where flowers grow.", "Iron rusts."]
+
+
+class MiniLMTest(HuggingFaceTest):
+    def test_output_and_gradients(self):
+        stock = transformers.AutoModel.from_pretrained(MINILM, dtype=torch.float32).to(DEVICE).eval()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+        inputs = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE))
+        self.assert_skips_padding(stock, inputs, expected=FUSED * 6)
+
+    def test_inside_a_sentence_transformer(self):
+        require("sentence_transformers")
+        from sentence_transformers import SentenceTransformer
+
+        def encode(model):
+            return {"embeddings": model.encode(SENTENCES, convert_to_tensor=True).double().cpu().numpy()}
+
+        model = SentenceTransformer(MINILM, device=DEVICE).float()
+        stock, exact = encode(model), encode(copy.deepcopy(model).double())
+        self.assertEqual(patch_model(model, skip_padding=True), 6)
+        with self.on_triton(FUSED * 6):
+            assert_accurate(encode(model), stock, exact, "float32")
+        self.assertEqual(unpatch_model(model), 6)
+        self.assertEqual(encode(model)["embeddings"].tolist(), stock["embeddings"].tolist())
