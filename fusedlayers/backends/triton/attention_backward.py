@@ -150,7 +150,8 @@ def _attention_backward_queries_kernel(
     if not spec.mask:
         grad_q = _sum_over_keys(grad_q, resident, qkv, query, first, middle, False, plane, spec)
     grad_q = _sum_over_keys(grad_q, resident, qkv, query, middle, end, True, plane, spec)
-    grad_q *= spec.scale * keep_scale
+    # A lone key has a weight of 1 whatever its score, so all that was summed is rounding error.
+    grad_q *= tl.where(plane.length > 1, spec.scale * keep_scale, 0.0)
     store_head(grad_qkv, QUERY, 3, query, grad_q, plane, spec)
     if partials is not None:
         _store_partials(partials, index // spec.heads, query, length, QUERY, grad_q, plane, spec)
@@ -247,7 +248,8 @@ def _attention_backward_keys_kernel(
     grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, plane, spec)
     grad_k, grad_v = _sum_over_queries(grads, k, v, sources, key, middle, end, True, plane, spec)
 
-    store_head(grad_qkv, KEY, 3, key, grad_k * (spec.scale * keep_scale), plane, spec)
+    grad_k *= tl.where(plane.length > 1, spec.scale * keep_scale, 0.0)  # as for the queries
+    store_head(grad_qkv, KEY, 3, key, grad_k, plane, spec)
     grad_v *= keep_scale
     store_head(grad_qkv, VALUE, 3, key, grad_v, plane, spec)
     if partials is not None:
