@@ -1,0 +1,108 @@
+"""`layer_norm(residual + dropout(x + bias))`, as an op of its own."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fusedlayers.backends.arguments import Norm
+from fusedlayers.host import FLOAT_DTYPES, Tensor
+from fusedlayers.ops.block import MAX_ROWS, MAX_WIDTH
+from fusedlayers.ops.op import Grads, Layout, Op
+from fusedlayers.plan import Slot
+
+_VECTORS = ("norm_weight", "norm_bias", "bias")  # in the order of the backward kernel's partial sums
+
+
+class ResidualNormOptions(NamedTuple):
+    compute_dtype: str  # of the result
+    eps: float
+    dropout: float
+
+
+class ResidualNormInputs(NamedTuple):
+    x: Tensor  # [..., width]
+    residual: Tensor
+    norm_weight: Tensor | None
+    norm_bias: Tensor | None
+    bias: Tensor | None
+    seed: Tensor | None = None
+
+
+class ResidualNormSaved(NamedTuple):
+    summed: Tensor
+    stats: Tensor
+
+
+class ResidualNorm(Op):
+    name = "residual_norm"
+    Options = ResidualNormOptions
+    Inputs = ResidualNormInputs
+    Saved = ResidualNormSaved
+
+    @classmethod
+    def obstacle(cls, options: ResidualNormOptions, inputs: ResidualNormInputs) -> str | None:
+        *leading, width = inputs.x.shape
+        if options.compute_dtype not in FLOAT_DTYPES:
+            return f"the kernels take {', '.join(FLOAT_DTYPES)}"
+        if not 0 < width <= MAX_WIDTH or math.prod(leading) > MAX_ROWS:
+            return f"the kernels take up to {MAX_ROWS} rows of width 1 to {MAX_WIDTH}"
+        return None
+
+    @staticmethod
+    def needs_seed(options: ResidualNormOptions) -> bool:
+        return options.dropout > 0
+
+    @property
+    def _rows(self) -> int:
+        return math.prod(self.inputs.x.shape[:-1])
+
+    @property
+    def _norm(self) -> Norm:
+        return Norm(self.inputs.norm_weight, self.inputs.norm_bias, self.options.eps, rms=False)
+
+    def check(self) -> None:
+        shape = tuple(self.inputs.x.shape)
+        for field, expected in {"residual": shape, **dict.fromkeys(_VECTORS, shape[-1:])}.items():
+            tensor = getattr(self.inputs, field)
+            if tensor is not None and tuple(tensor.shape) != expected:
+                self.refuse(field, list(expected))
+        if not 0 <= self.options.dropout <= 1:
+            raise ValueError(
+                f"{self.name}: the dropout rate must be between 0 and 1, but is {self.options.dropout}"
+            )
+
+    def layouts(self) -> list[Layout | None]:
+        like_x = (tuple(self.inputs.x.shape), self.plan.dtypes[self.options.compute_dtype])
+        return [like_x, like_x, ((self._rows, 2), self.plan.float32)]
+
+    def forward(self, keep: bool) -> tuple[Slot, ResidualNormSaved | None]:
+        plan, inputs = self.plan, self.inputs
+        out, *saved = (plan.empty(*layout) for layout in filter(None, self.layouts()[: None if keep else 1]))
+        residual = (inputs.bias, inputs.residual, self.options.dropout, inputs.seed)
+        self.kernels.norm_forward(plan, self._rows, inputs.x, out, self._norm, *residual, *saved)
+        return out, ResidualNormSaved(*saved) if keep else None
+
+    def backward(self, grad_out: Slot, saved: ResidualNormSaved, wanted: Collection[str]) -> Grads:
+        plan, inputs = self.plan, self.inputs
+        grads: Grads = {
+            name: plan.empty(slot.shape, slot.dtype)
+            for name, slot in (("x", inputs.x), ("residual", inputs.residual))
+            if name in wanted
+        }
+        vectors = [getattr(inputs, name) if name in wanted else None for name in _VECTORS]
+        partials = self.kernels.norm_backward(
+            plan,
+            self._rows,
+            grad_out,
+            self._norm,
+            any(vectors),
+            summed=saved.summed,
+            stats=saved.stats,
+            rate=self.options.dropout,
+            seed=inputs.seed,
+            grad_summed=grads.get("residual"),
+            grad_branch=grads.get("x"),
+        )
+        if partials is not None:
+            grads.update(zip(_VECTORS, self.kernels.finish_sums(plan, partials, vectors), strict=True))
+        return grads

@@ -1,0 +1,29 @@
+"""Fused layers for PaddlePaddle."""
+
+from fusedlayers.adapters import missing_framework
+from fusedlayers_paddle.version import why_paddle_is_unusable
+
+__all__ = [
+    "FusedBiasDropoutResidualLayerNorm",
+    "FusedFeedForward",
+    "FusedMultiHeadAttention",
+    "FusedTransformerEncoderLayer",
+    "explain",
+    "export_checkpoint",
+    "load_checkpoint",
+    "patch_model",
+    "unpatch_model",
+]
+
+if _problem := why_paddle_is_unusable():
+    __getattr__ = missing_framework(__all__, _problem)
+else:
+    from fusedlayers_paddle.checkpoints import export_checkpoint, load_checkpoint
+    from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
+    from fusedlayers_paddle.explain import explain
+    from fusedlayers_paddle.incubate_layers import (
+        FusedBiasDropoutResidualLayerNorm,
+        FusedFeedForward,
+        FusedMultiHeadAttention,
+    )
+    from fusedlayers_paddle.patch import patch_model, unpatch_model
