@@ -48,11 +48,8 @@ class Host(ABC):
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor: ...
 
     @abstractmethod
-    def concat(self, axis: int, *tensors: Tensor) -> Tensor: ...
-
-    @abstractmethod
     def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
-        """A contiguous copy of a range along `axis`."""
+        """A contiguous range along `axis`, as a view or a copy."""
 
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...]:

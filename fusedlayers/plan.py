@@ -100,12 +100,6 @@ class Planner:
             return x
         return self._call(functools.partial(self.host.cast, dtype=dtype), (x,), x.shape, dtype)
 
-    def concat(self, parts: Sequence[Slot], axis: int) -> Slot:
-        shape, dtype = list(parts[0].shape), parts[0].dtype
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        parts = [self.cast(part, dtype) for part in parts]
-        return self._call(functools.partial(self.host.concat, axis), parts, shape, dtype)
-
     def split(self, x: Slot, parts: int, axis: int) -> list[Slot]:
         if parts == 1:
             return [x]
@@ -149,16 +143,11 @@ def execute(
     strided: Collection[int] = (),
 ) -> list[Tensor | None]:
     """Run `program` on `inputs`, which are contiguous except for those at the indices `strided`."""
-    addresses: list[int | None] = [None]
-    layouts: list[Any] = []
-    for tensor in inputs:
-        if tensor is None:
-            addresses.append(None)
-            layouts.append(None)
-        else:
-            address = tensor.data_ptr()
-            addresses.append(address)
-            layouts.append((tuple(tensor.shape), tensor.dtype, not address & 15))
+    addresses: list[Any] = [None, *[None if tensor is None else tensor.data_ptr() for tensor in inputs]]
+    layouts: list[Any] = [
+        None if tensor is None else (tuple(tensor.shape), tensor.dtype, not address & 15)
+        for tensor, address in zip(inputs, addresses[1:], strict=True)
+    ]
     for index in strided:
         if layouts[index] is not None:
             layouts[index] += (host.strides(inputs[index]),)

@@ -90,7 +90,7 @@ def run(x: Tensor, stages: Sequence[Stage]) -> Tensor:
             seed = on_device(host, TorchHost.draw_seed)
     chain, tensors = link(x, seed, stages)
     if _wants_gradients(tensors):
-        return _Function.apply((host, chain), *tensors)
+        return _apply((host, chain), *tensors)
     return on_device(host, run_forward, chain, tensors, False)[0]
 
 
@@ -148,6 +148,10 @@ class _Function(torch.autograd.Function):
         _refuse_double_backward()
         host, chain = ctx.request
         return None, *_backward(host, chain, ctx.saved_tensors, grad, ctx.needs_input_grad[1:])
+
+
+# Skips the Python half of `Function.apply`, which serves only torch.func.
+_apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
 
 
 class _Request(NamedTuple):
@@ -215,7 +219,11 @@ def _backward_op(
     kept = [*linked, None, *(layout and next(remaining) for layout in request.layouts()[1:])]
     wanted = [index and index + 1 for index in needed]  # the chain has a place for a seed after `x`
     grads = _backward(request.host, chain, kept, grad, tuple(index in wanted for index in range(len(linked))))
-    return [grads[index] for index in wanted]
+    # Parts of a joined weight are views of one gradient, and a custom op's results may not share memory.
+    return [
+        grad.clone() if grad.untyped_storage().nbytes() > grad.nbytes else grad
+        for grad in map(grads.__getitem__, wanted)
+    ]
 
 
 @_backward_op.register_fake

@@ -46,11 +46,8 @@ class TorchHost(Host):
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
 
-    def concat(self, axis: int, *tensors: Tensor) -> Tensor:
-        return torch.cat(tensors, axis)
-
     def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
-        return tensor.narrow(axis, start, size).clone(memory_format=torch.contiguous_format)
+        return tensor.narrow(axis, start, size).contiguous()
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.stride()

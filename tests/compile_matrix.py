@@ -50,6 +50,7 @@ CASES = {
     ),
     "packed_inference": Case(dropout=0.0, train=False, packed=True, key_mask=True),
     "packed_rotary_gated": Case(packed=True, rotary_gated=True),
+    "packed_few_rows": Case(batch=6, packed=True, mlp=False),
     "head_128_causal": Case(head_size=128, heads=8, causal=True, mlp=False),
     "head_256_masked": Case(head_size=256, heads=8, mask=True, mlp=False),
     "float32": Case("float32", key_mask=True),
@@ -98,6 +99,10 @@ def plan_blocks(kernels, plan, case):
             ),
         )
     ]
+    if case.rotary_gated:
+        kernels.join_parts(
+            plan, [tensor(width, width)] * 3, [tensor(width), None, tensor(width)], 0, case.dtype
+        )
     if case.mlp:
         mlp_options = options._replace(activation="gelu", gated=case.rotary_gated)
         blocks.append(

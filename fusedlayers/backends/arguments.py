@@ -7,6 +7,7 @@ from fusedlayers.plan import Slot
 
 class Rows(NamedTuple):
     actual: int
+    packed: bool = False  # `actual` then differs from batch to batch
     # When set, each row's result must not depend on `actual`: tiles are chosen for this many rows,
     # and BLAS, which reorders its sums as the row count changes, is never used.
     padded: int = 0

@@ -135,9 +135,7 @@ class AttentionBlock(Block):
         attention = self._attention(sequences, saved.key_bias, saved.key_extents)
         qkv, stats, rotary = saved.projected, saved.softmax_stats, inputs.cos is not None
         weight = self.operand(inputs.out_weight)
-        grad_context = kernels.linear(
-            plan, Rows(self.count), grad_branch, weight, not self.options.weights_out_in
-        )
+        grad_context = kernels.linear(plan, self.rows, grad_branch, weight, not self.options.weights_out_in)
         grad_qkv = self._token_buffer(sequences, 3 * self.width)
         expectations, partials = kernels.attention_backward(
             plan, qkv, attention, saved.context, stats, grad_context, grad_qkv, want_partials and not rotary

@@ -43,6 +43,7 @@ class Block(Op):
         self.compute = plan.dtypes[options.compute_dtype]
         *leading, self.width = inputs.x.shape
         self.count = math.prod(leading)
+        self.rows = Rows(self.count, inputs.slots is not None)
         self.norm = Norm(inputs.norm_weight, inputs.norm_bias, options.eps, options.rms_norm)
         self.parts = 1 if inputs.in_weight_2 is None else 2 if inputs.in_weight_3 is None else 3
         self.out_axis = 0 if options.weights_out_in else 1
@@ -116,22 +117,12 @@ class Block(Op):
     def operand(self, tensor: Slot) -> Slot:
         return self.plan.cast(tensor, self.compute)
 
-    def _in_weight(self) -> Slot:
+    def _in_projection(self, with_bias: bool) -> tuple[Slot, Slot | None]:
         if self.parts == 1:
-            return self.operand(self.inputs.in_weight)
-        parts = [getattr(self.inputs, name) for name in _IN_WEIGHTS[: self.parts]]
-        return self.operand(self.plan.concat(parts, self.out_axis))
-
-    def _in_bias(self) -> Slot | None:
-        if self.parts == 1:
-            return self.inputs.in_bias
-        parts = [getattr(self.inputs, name) for name in _IN_BIASES[: self.parts]]
-        model = next((part for part in parts if part is not None), None)
-        if model is None:
-            return None
-        return self.plan.concat(
-            [self.plan.zeros(model.shape, model.dtype) if part is None else part for part in parts], 0
-        )
+            return self.operand(self.inputs.in_weight), self.inputs.in_bias
+        weights = [getattr(self.inputs, name) for name in _IN_WEIGHTS[: self.parts]]
+        biases = [getattr(self.inputs, name) for name in _IN_BIASES[: self.parts] if with_bias]
+        return self.kernels.join_parts(self.plan, weights, biases, self.out_axis, self.compute)
 
     def forward(self, keep: bool) -> tuple[Slot, BlockSaved | None]:
         kernels, plan, options, inputs, count = self.kernels, self.plan, self.options, self.inputs, self.count
@@ -141,9 +132,9 @@ class Block(Op):
                 f"{self.name}: tokens packed with gradients off cannot be used with gradients on"
             )
         # Packed inference promises each sequence the same bits whatever else is in the batch.
-        rows = Rows(
-            count, 0 if keep or inputs.slots is None else math.prod(inputs.slots.shape), inputs.row_count
-        )
+        rows = self.rows
+        if rows.packed and not keep:
+            rows = Rows(count, True, math.prod(inputs.slots.shape), inputs.row_count)
         norm_stats = plan.empty((count, 2), plan.float32) if keep else None
         normed = summed = None
         if options.norm_first:
@@ -152,7 +143,7 @@ class Block(Op):
         else:
             operand = self.operand(x)
 
-        hidden, saved = self.inner_forward(rows, operand, self._in_weight(), self._in_bias(), keep)
+        hidden, saved = self.inner_forward(rows, operand, *self._in_projection(True), keep)
         branch = kernels.linear(plan, rows, hidden, self.operand(inputs.out_weight), options.weights_out_in)
 
         out = plan.empty(x.shape, result)
@@ -194,11 +185,11 @@ class Block(Op):
         if not options.norm_first:
             if "x" in wanted:
                 grads["x"] = self.kernels.linear_added_to(
-                    plan, self.count, grad_residual, grad_projected, self._in_weight(), transposed
+                    plan, self.rows, grad_residual, grad_projected, self._in_projection(False)[0], transposed
                 )
         elif "x" in wanted or "norm_weight" in wanted or "norm_bias" in wanted:
             grad_normed = self.kernels.linear(
-                plan, Rows(self.count), grad_projected, self._in_weight(), transposed
+                plan, self.rows, grad_projected, self._in_projection(False)[0], transposed
             )
             grads["x"] = plan.empty(inputs.x.shape, inputs.x.dtype) if "x" in wanted else None
             self._norm_backward(

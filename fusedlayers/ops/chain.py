@@ -28,7 +28,7 @@ class Chain(NamedTuple):
 def link(x: Tensor, seed: Tensor | None, stages: Sequence[Stage]) -> tuple[Chain, list[Tensor | None]]:
     tensors, links, strided = [x, seed], [], []
     for call, options, inputs in stages:
-        fields = [field for field in range(1, len(inputs)) if inputs[field] is not None]
+        fields = [field for field, tensor in enumerate(inputs) if field and tensor is not None]
         for field in OPS[call.op].STRIDED:
             if field in fields:
                 strided.append(len(tensors) + fields.index(field))

@@ -52,7 +52,7 @@ class MlpBlock(Block):
     ) -> InnerGrads:
         grad_projected, hidden, partials = self.kernels.activated_linear_backward(
             self.plan,
-            Rows(self.count),
+            self.rows,
             grad_branch,
             self.operand(self.inputs.out_weight),
             not self.options.weights_out_in,

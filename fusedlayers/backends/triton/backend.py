@@ -4,6 +4,7 @@ from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.attention_backward import attention_backward
 from fusedlayers.backends.triton.attention_forward import attention_forward
 from fusedlayers.backends.triton.attention_masks import mask_gradient, scan_key_mask
+from fusedlayers.backends.triton.joining import join_parts
 from fusedlayers.backends.triton.linear import (
     activated_linear,
     activated_linear_backward,
@@ -24,6 +25,7 @@ __all__ = [
     "attention_forward",
     "finish_sums",
     "index_tokens",
+    "join_parts",
     "linear",
     "linear_added_to",
     "mask_gradient",

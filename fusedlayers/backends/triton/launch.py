@@ -8,7 +8,6 @@ A kernel's parameters come in this order: tensors (or None), annotated scalars, 
 """
 
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,8 +19,9 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
+from fusedlayers.backends.triton.steps import Launch, compiled_step, interpreted_step
 from fusedlayers.host import Chip, Host
-from fusedlayers.plan import Planner, Slot, Step, places
+from fusedlayers.plan import Planner, Slot, places
 
 _TRITON_TYPES = {
     "float32": "fp32",
@@ -111,10 +111,9 @@ class Kernel:
             for index, (shape, block) in enumerate(tilings)
             if tensors[index]
         }
+        launch = Launch(programs, places(tensors), descriptors, (*scalars, spec))
         if interpreter.ENABLED:
-            step = _interpreted_step(
-                self.jit, programs, places(tensors), dtypes, descriptors, (*scalars, spec)
-            )
+            step = interpreted_step(self.jit, launch, dtypes)
         else:
             types = [dtype and f"*{_TRITON_TYPES[dtype]}" for dtype in dtypes]
             for index, descriptor in descriptors.items():
@@ -127,7 +126,7 @@ class Kernel:
             key = (host, spec, tuple(types), tuple(aligned))
             if key not in self._loaded:
                 self._loaded[key] = load_kernel(host, self._source(types, aligned, spec), spec)
-            step = _compiled_step(self._loaded[key], programs, places(tensors), descriptors, (*scalars, spec))
+            step = compiled_step(self._loaded[key], launch)
         plan.add(step, tensors)
 
     def _source(self, types: Sequence[str | None], aligned: Sequence[int], spec: Spec) -> ASTSource:
@@ -148,57 +147,3 @@ def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Any:
     with host.loading_kernels():
         compiled._init_handles()
     return compiled
-
-
-def _with_base(descriptor: TensorDescriptor, base: Any) -> TensorDescriptor:
-    """A copy that skips the constructor, whose checks the original has passed."""
-    copy = object.__new__(TensorDescriptor)
-    vars(copy).update(vars(descriptor), base=base)
-    return copy
-
-
-def _compiled_step(
-    compiled: Any,
-    programs: int,
-    slots: list[int],
-    descriptors: dict[int, TensorDescriptor],
-    rest: tuple[Any, ...],
-) -> Step:
-    run, pick = compiled.run, operator.itemgetter(*slots)
-    kernel = (
-        compiled.function,
-        compiled.packed_metadata,
-        None,
-        None,
-        None,
-    )  # no metadata or hooks for profilers
-
-    def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
-        pointers = pick(addresses)
-        if descriptors:
-            pointers = list(pointers)
-            for index, descriptor in descriptors.items():
-                pointers[index] = _with_base(descriptor, tensors[slots[index]])
-        run(programs, 1, 1, stream, *kernel, *pointers, *rest)
-
-    return step
-
-
-def _interpreted_step(
-    jit: Any,
-    programs: int,
-    slots: list[int],
-    dtypes: list[Any],
-    descriptors: dict[int, TensorDescriptor],
-    rest: tuple[Any, ...],
-) -> Step:
-    def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
-        buffers = [
-            dtype and interpreter.Buffer(addresses[slot], dtype)
-            for slot, dtype in zip(slots, dtypes, strict=True)
-        ]
-        for index, descriptor in descriptors.items():
-            buffers[index] = _with_base(descriptor, buffers[index])
-        interpreter.run(jit, programs, (*buffers, *rest))
-
-    return step

@@ -18,6 +18,7 @@ _WITHOUT_TMA = ProductTiles(128, 128, 32, warps=4, stages=3)
 # Measured on an H100. With a long epilogue, two programs on a multiprocessor take turns at the tensor cores.
 _HOPPER = {
     "plain": ProductTiles(128, 256, 64, warps=8, stages=4, slices=4, resident=1),
+    "added": ProductTiles(128, 256, 64, warps=8, stages=3, slices=4, resident=1),
     "forward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
     "backward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
 }
@@ -30,11 +31,16 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
     first, second = weight.shape
     if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
         return _SMALL
-    if not rows.padded and epilogue == "plain":
-        return None
+    if not rows.packed and epilogue in ("plain", "added"):
+        return None  # BLAS is as fast on the GPU, but slow on the host, above all for a new row count
     suits_tma = (first | second) % 8 == 0 and x.aligned and weight.aligned
     if plan.chip.is_hopper and suits_tma:
-        return _HOPPER[epilogue]
+        tiles = _HOPPER[epilogue]
+        columns = first * second // x.shape[-1]
+        real_rows = rows.padded // 2 if rows.padded else rows.actual  # a guess, which keeps tiles fixed
+        if cdiv(real_rows, tiles.rows) * cdiv(columns, tiles.columns) < plan.chip.multiprocessors:
+            return _HOPPER["forward"]  # smaller tiles, to occupy more of the chip
+        return tiles
     return _WITHOUT_TMA if rows.padded else None
 
 
@@ -48,11 +54,11 @@ def linear(
     return plan.matmul(x, weight, transposed, bias and plan.cast(bias, x.dtype))
 
 
-def linear_added_to(plan: Planner, rows: int, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
+def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
     """`total + x @ weight`, in the shape and dtype of `total`, which may be overwritten."""
-    tiles = _tiles(plan, Rows(rows), x, weight, "plain")
+    tiles = _tiles(plan, rows, x, weight, "added")
     if tiles:
-        return product(plan, tiles, Rows(rows), x, weight, transposed, addend=total)
+        return product(plan, tiles, rows, x, weight, transposed, addend=total)
     return plan.matmul_add(total, x, weight, transposed)
 
 

@@ -115,10 +115,10 @@ def _product_kernel(
     out: tl.tensor,
     projected: tl.tensor,  # the activation's input: written forward, read backward
     hidden: tl.tensor,  # the activation's output, recomputed backward
+    addend: tl.tensor,
     bias: tl.tensor,
     partials: tl.tensor,
     seed: tl.tensor,
-    addend: tl.tensor,
     row_count: tl.tensor,
     rows: tl.int32,
     threshold: tl.uint32,
@@ -161,9 +161,9 @@ def _product_kernel(
                 if bias is not None:
                     tile += load_vector(bias, column, spec.columns, width)
                 if addend is not None:
-                    tile += _load(addend, row, column, rows, spec.columns, spec.block_rows, width, False).to(
-                        tl.float32
-                    )
+                    tile += _load(
+                        addend, row, column, rows, spec.columns, spec.block_rows, width, spec.tma
+                    ).to(tl.float32)
                 if projected is not None:
                     _store(projected, row, column, rows, tile, spec)
                 if spec.activation != "":
@@ -224,7 +224,7 @@ def product(
             else Tiling((depth, columns), (tiles.depth, tiles.columns))
         )
         result = Tiling((count, columns), (tiles.rows, tiles.columns // tiles.slices))
-        tilings = (Tiling((count, depth), (tiles.rows, tiles.depth)), weight_tiling, result, result, result)
-    tensors = (x, weight, out, projected, hidden, bias, partials, seed if rate else None, addend, rows.live)
+        tilings = (Tiling((count, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 4)
+    tensors = (x, weight, out, projected, hidden, addend, bias, partials, seed if rate else None, rows.live)
     _product_kernel.launch(plan, programs, tensors, (count, *dropout_scalars(rate)), spec, tilings)
     return out
