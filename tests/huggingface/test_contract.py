@@ -1,9 +1,11 @@
 """What patching must keep as it was, and what must run the original code."""
 
+import contextlib
 import copy
 import inspect
 import pickle
 import tempfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -35,6 +37,14 @@ def saved_files(model):
 
 
 class PatchingTest(HuggingFaceTest):
+    @contextlib.contextmanager
+    def warning(self, pattern):
+        """`assertWarns` touches every loaded module, which makes transformers import optional packages."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+        self.assertRegex("\n".join(str(warning.message) for warning in caught), pattern)
+
     @for_each(**{family: family for family in FAMILIES})
     def test_round_trip_and_saved_files(self, family):
         model = stock_model(family)
@@ -64,15 +74,13 @@ class PatchingTest(HuggingFaceTest):
 
     def test_nothing_to_fuse_names_the_families(self):
         model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1))
-        with self.assertWarnsRegex(
-            UserWarning, "GPT2Model.*BERT, RoBERTa, XLM-RoBERTa, DistilBERT, ViT, GTE"
-        ):
+        with self.warning("GPT2Model.*BERT, RoBERTa, XLM-RoBERTa, DistilBERT, ViT, GTE"):
             self.assertEqual(patch_model(model), 0)
 
     def test_layers_without_their_model(self):
         stock = stock_model()
         fused = copy.deepcopy(stock)
-        with self.assertWarnsRegex(UserWarning, "skip_padding has no effect on 2 layers"):
+        with self.warning("skip_padding has no effect on 2 layers"):
             patch_model(fused.encoder, skip_padding=True)
         self.assert_model_matches(stock, model_inputs(), fused=fused)
 
@@ -109,7 +117,7 @@ class PatchingTest(HuggingFaceTest):
 
     @for_each(padded=False, packed=True)
     def test_compile(self, skip_padding):
-        stock = stock_model(layers=1)
+        stock = stock_model(head="ForTokenClassification", layers=1)
         fused = patched(stock, skip_padding=skip_padding)
         torch.compiler.reset()
         fused.compile(fullgraph=True, backend="aot_eager")

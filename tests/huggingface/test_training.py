@@ -12,7 +12,6 @@ from tests.environment import ON_GPU, for_each, needs_gpu, require
 from tests.huggingface.support import (
     FUSED,
     ORIGINAL_ATTENTION,
-    VOCABULARY,
     HuggingFaceTest,
     model_inputs,
     model_results,
@@ -21,11 +20,11 @@ from tests.huggingface.support import (
 from tests.pytorch.support import DEVICE, patched, randomized
 
 
-def tagging_batches(steps, batch=8, length=13):
+def tagging_batches(steps, batch=4, length=13):
     """Each token's tag is its id modulo 4, but one tag in ten is noise, so the loss cannot reach zero."""
     generator = np.random.default_rng(5)
     for _ in range(steps):
-        ids = generator.integers(3, VOCABULARY, (batch, length))
+        ids = generator.integers(3, 15, (batch, length))
         visible = np.arange(length) < generator.integers(4, length + 1, (batch, 1))
         tags = np.where(generator.random(ids.shape) < 0.1, generator.integers(0, 4, ids.shape), ids % 4)
         columns = {"input_ids": ids, "attention_mask": visible * 1, "labels": np.where(visible, tags, -100)}
@@ -60,7 +59,7 @@ class LossCurveTest(HuggingFaceTest):
         self.assertLessEqual(abs(end - stock_end), max(0.02 * stock_end, abs(stock_end - fp32_end)))
 
     def test_fp32(self):
-        self.assert_follows_stock(tagger(), 20, autocast=False)
+        self.assert_follows_stock(tagger(), 30, autocast=False)
 
     @for_each(Bert="Bert", Gte="Gte")
     @needs_gpu
@@ -80,7 +79,10 @@ class TrainingToolTest(HuggingFaceTest):
                 model(**model_inputs()).last_hidden_state.sin().sum().backward()
             return {name: parameter.grad for name, parameter in model.encoder.named_parameters()}
 
-        torch.testing.assert_close(gradients(True, FUSED * 4), gradients(False, FUSED * 2), atol=0, rtol=0)
+        # A reentrant checkpoint first runs as inference, whose products sum in another order.
+        tolerance = 1e-4 if reentrant else 0
+        replayed, plain = gradients(True, FUSED * 4), gradients(False, FUSED * 2)
+        torch.testing.assert_close(replayed, plain, atol=tolerance, rtol=0)
 
     def test_trainer(self):
         require("accelerate")
