@@ -22,13 +22,13 @@ def patch(model: nn.Module, skip_padding: bool) -> int:
     count = 0
     for module in model.modules():
         if _layer_family(type(module)) and type(module) not in _STOCK_CLASSES and _calls_its_class(module):
-            module.__class__ = _fused_class(type(module))
+            _fuse(module)
             count += 1
     layers = set(filter(is_fused_layer, model.modules()))
     for module in model.modules():
         if _model_family(type(module)) and any(map(is_fused_layer, module.modules())):
             if not _is_fused(module) and _calls_its_class(module):
-                module.__class__ = _fused_class(type(module))
+                _fuse(module)
             if _is_fused(module):
                 module.__dict__[SKIP_PADDING] = skip_padding
                 layers.difference_update(module.modules())
@@ -59,6 +59,10 @@ def is_layer(module: nn.Module) -> bool:
 
 def is_fused_layer(module: nn.Module) -> bool:
     return hasattr(type(module), "_fused_family")
+
+
+def _fuse(module: Any) -> None:
+    module.__class__ = _fused_class(module.__class__)
 
 
 def _is_fused(module: nn.Module) -> bool:
@@ -98,6 +102,7 @@ def _is_named(kind: Any, family: Family, name: str, remote_arguments: tuple[str,
 def _fused_class(stock: Any) -> type[nn.Module]:
     """A subclass under the same name, which `save_pretrained`, output capture and sharding policies read."""
     members: dict[str, Any] = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    forward: Any
     family = _layer_family(stock)
     if family:
         forward = (layer_forward if family.module else gte_remote.layer_forward)(stock, family)

@@ -89,7 +89,7 @@ def unusual_input(x: Any) -> str | None:
 def layer_forward(stock: Any, family: Family) -> Callable[..., Tensor]:
     runner, stock_forward = LayerRunner(stock, family), stock.forward
     later_names = tuple(inspect.signature(stock_forward).parameters)[3:]
-    attention_path, rotary = family.attention.module, family.rotary
+    config_path, rotary = (*family.attention.module.split("."), "config"), family.rotary
 
     def forward(
         self: nn.Module, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
@@ -98,14 +98,16 @@ def layer_forward(stock: Any, family: Family) -> Callable[..., Tensor]:
         for name, value in zip(later_names, args, strict=False):
             kwargs[name] = value
         if batch is None:  # the layer is called on its own, or the model did not know the mask
-            config = getattr(self.get_submodule(attention_path), "config", None)
+            config: Any = self
+            for name in config_path:
+                config = getattr(config, name, None)
             reason = unusual_input(hidden_states) or (
-                f"{attention_path} has no config" if config is None else decoder_use(config, kwargs)
+                f"{family.attention.module} is replaced" if config is None else decoder_use(config, kwargs)
             )
             if reason:
                 record_original(reason)
                 return stock_forward(self, hidden_states, attention_mask, **kwargs)
-            implementation = config._attn_implementation  # type: ignore[union-attr]
+            implementation = config._attn_implementation
             obstacle = unknown_attention(implementation, kwargs) or attentions_wanted(config, kwargs)
             batch = read_mask(attention_mask, hidden_states, implementation, obstacle)
         tables = kwargs.get(rotary) if rotary else None

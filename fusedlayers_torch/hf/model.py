@@ -33,12 +33,17 @@ def fused_layers(model: Any, family: Family) -> Sequence[nn.Module] | None:
     return layers or None
 
 
+def _hidden_dtype(model: Any) -> torch.dtype:
+    weight = getattr(model.get_input_embeddings(), "weight", None)  # DataParallel's replicas have no `dtype`
+    return weight.dtype if isinstance(weight, Tensor) and weight.is_floating_point() else model.dtype
+
+
 def padding_mask(model: Any, visible: Tensor, additive: bool) -> Tensor:
     """[batch, 1, 1, length] for the original code. Transformers passes a 4-D mask on as it is."""
     mask = visible[:, None, None, :]
     if not additive:
         return mask
-    dtype = model.dtype
+    dtype = _hidden_dtype(model)
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
 
 
@@ -47,7 +52,9 @@ def pack_batch(
 ) -> None:
     """Make the layers skip padding. Whatever looks between two layers must see padded tensors."""
     # The embeddings do not exist yet; the plan needs only their shape, dtype and device.
-    stand_in = key_mask.new_empty((), dtype=model.dtype).expand(*key_mask.shape, model.config.hidden_size)
+    stand_in = key_mask.new_empty((), dtype=_hidden_dtype(model)).expand(
+        *key_mask.shape, model.config.hidden_size
+    )
     batch.packing, batch.key_mask, batch.shape = plan_packing(stand_in, key_mask), None, key_mask.shape
     if states_wanted or children.global_hooks():
         return

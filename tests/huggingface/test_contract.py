@@ -143,6 +143,19 @@ class PatchingTest(HuggingFaceTest):
                 torch.cuda.set_sync_debug_mode("default")
         self.assertTrue(torch.equal(out, expected))
 
+    @needs_gpu
+    def test_a_graph_replays_with_other_lengths(self):
+        fused, inputs = patched(stock_model().eval(), skip_padding=True), model_inputs()
+        graph, others = torch.cuda.CUDAGraph(), model_inputs(padding="holes")
+        with torch.no_grad(), self.on_triton(FUSED * 4):
+            expected = fused(**others)[0]
+            with torch.cuda.graph(graph):
+                out = fused(**inputs)[0]
+        for name, value in others.items():
+            inputs[name].copy_(value)
+        graph.replay()
+        self.assertTrue(torch.equal(out, expected))
+
 
 class MaskTest(HuggingFaceTest):
     @for_each(sdpa="sdpa", eager="eager")
@@ -241,6 +254,18 @@ class OriginalCodeTest(HuggingFaceTest):
         stock = stock_model(layers=1)
         stock.encoder.layer[0].output.LayerNorm = nn.Identity()
         self.assert_explained(stock, model_inputs(), ["triton", "portable"], "Identity")
+
+    def test_wrapped_attention_in_layers_patched_alone(self):
+        class Doubled(nn.ModuleList):
+            def forward(self, *args, **kwargs):
+                return 2 * self[0](*args, **kwargs)[0], None
+
+        stock = stock_model(layers=1)
+        stock.encoder.layer[0].attention = Doubled([stock.encoder.layer[0].attention])
+        fused = copy.deepcopy(stock)
+        patch_model(fused.encoder)
+        self.assert_model_matches(stock, model_inputs(), fused=fused, expected=["portable"] * 2)
+        self.assert_explained(stock, model_inputs(), ORIGINAL_ATTENTION, "Doubled")
 
     def test_vit_heads_narrower_than_the_model(self):
         stock = stock_model("ViT", layers=1, head_dim=8)
