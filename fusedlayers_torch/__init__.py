@@ -17,3 +17,7 @@ if framework_installed("torch"):
     from fusedlayers_torch.patch import patch_model, unpatch_model
 else:
     __getattr__ = missing_framework(__all__, "fusedlayers_torch needs PyTorch: pip install 'torch>=2.11'")
+
+    def load_tests(loader: object, tests: object, pattern: object) -> object:
+        """Keeps unittest's discovery out of the subpackages, which import torch."""
+        return tests
