@@ -7,6 +7,7 @@ from paddle import Tensor, nn
 
 from fusedlayers.host import FLOAT_DTYPES
 from fusedlayers_paddle.host import DTYPE_NAMES
+from fusedlayers_paddle.precision import autocast_off
 
 _LARGEST_EPSILON = 1e-3  # Paddle's own norm refuses more, so a static graph could not follow
 
@@ -64,7 +65,8 @@ def core_masks(mask: Tensor | None, length: int) -> dict[str, Tensor]:
     if mask is None:
         return {}
     if not mask.is_floating_point():
-        mask = (mask.astype("float32") - 1.0) * 1e9
+        with autocast_off():
+            mask = (mask.astype("float32") - 1.0) * 1e9
     elif mask.dtype not in DTYPE_NAMES:
         mask = mask.astype("float32")
     if mask.ndim < 4:
