@@ -26,7 +26,9 @@ MLP = ("norm2", "linear2", "linear1")
 
 _find = PathFinder.find_spec
 blocking_torch = mock.patch.object(
-    PathFinder, "find_spec", lambda name, *rest: None if name == "torch" else _find(name, *rest)
+    PathFinder,
+    "find_spec",
+    lambda name, *rest, **more: None if name == "torch" else _find(name, *rest, **more),
 )
 
 
