@@ -34,7 +34,7 @@ class TorchFramework(Framework):
         if bridge.is_traced():
             return None
         return bridge.on_device(
-            host_for(key_mask.device), execute, plan_index, (backend, floor), [key_mask], (0,)
+            host_for(key_mask.device), execute, plan_index, (backend, floor), [key_mask.contiguous()]
         )
 
     def may_synchronize(self, x: Tensor) -> bool:

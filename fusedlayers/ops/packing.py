@@ -82,5 +82,5 @@ class Unpack(_Move):
 
 
 def plan_index(plan: Planner, slots: list[Slot], backend: str, floor: float) -> list[Slot]:
-    """From a key mask: `starts`, `origins` and `slots`, and [real tokens, whether any has a bias]."""
+    """From a contiguous key mask: `starts`, `origins`, `slots`, and [real tokens, whether any is biased]."""
     return dispatch.load_backend(backend).index_tokens(plan, slots[0], floor)

@@ -15,6 +15,7 @@ from fusedlayers_torch import (
     patch_model,
     unpatch_model,
 )
+from fusedlayers_torch.framework import TORCH
 from tests.accuracy import assert_accurate
 from tests.cases import LayerCase, in_each_dtype, kernel_route
 from tests.environment import ON_GPU, for_each, for_each_dtype, needs_gpu
@@ -127,6 +128,15 @@ class SkipPaddingTest(TorchTest):
                     self.assertEqual(
                         set(self.assert_skips(stock_layer(), inputs, backend=backend)), {backend}
                     )
+
+    @for_each(one_span=(3, 11), several_spans=(7, 500), long_spans=(5, 14001))
+    def test_the_index_kernel_agrees_with_the_portable_formula(self, shape):
+        hidden = random_tensor(*shape) > 0
+        biased = torch.zeros(shape, device=DEVICE).masked_fill(hidden, -1e4)
+        biased[0, 1] = 0.5
+        for mask in (hidden, biased):
+            found = TORCH.index_on_kernels(mask, "triton", -1e4)
+            torch.testing.assert_close(list(found), list(packing._portable_index(TORCH, mask)))
 
     def test_unbatched(self):
         inputs = {name: value[1].detach() for name, value in layer_inputs(HOLES).items()}

@@ -3,16 +3,31 @@
 import math
 from dataclasses import dataclass
 
+import triton
 import triton.language as tl
 
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import live_rows, store_tile
 from fusedlayers.plan import Planner, Slot
 
+_MOST_INDEX_PROGRAMS = 64  # each counts the tokens before its own span again
+
 
 @dataclass(frozen=True)
 class _IndexSpec(Spec):
-    block: int = 8192
+    block: int = 1024
+    counting_block: int = 8192
+
+
+@triton.jit
+def _read_mask(key_mask: tl.tensor, tokens: tl.tensor, end: tl.tensor, floor: tl.tensor) -> tl.tuple:
+    """1 for each real token, and 1 for each real token with a bias."""
+    entries = tl.load(key_mask + tokens, tokens < end, other=0)
+    if entries.dtype.is_int():
+        real = (tokens < end) & (entries == 0)
+    else:
+        real = (tokens < end) & ~(entries.to(tl.float32) <= floor)
+    return real.to(tl.int32), (real & (entries != 0)).to(tl.int32)
 
 
 @Kernel
@@ -24,39 +39,34 @@ def _index_tokens_kernel(
     summary: tl.tensor,
     batch: tl.int32,
     length: tl.int32,
-    batch_stride: tl.int64,
-    key_stride: tl.int64,
+    span: tl.int32,
     floor: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    # One program, since a running count is serial; it is called once for a whole stack.
     total = batch * length
+    begin = tl.program_id(0) * span // spec.block * spec.block  # the rounding only informs the compiler
     count, biased = total * 0, total * 0
-    for first in range(0, total, spec.block):
+    for first in range(0, begin, spec.counting_block):
+        ones, biases = _read_mask(key_mask, first + tl.arange(0, spec.counting_block), begin, floor)
+        count += tl.sum(ones, 0)
+        biased |= tl.max(biases, 0)
+
+    for first in range(begin, tl.minimum(begin + span, total), spec.block):
         tokens = first + tl.arange(0, spec.block)
         inside = tokens < total
-        sequences, positions = tokens // length, tokens % length
-        offsets = sequences.to(tl.int64) * batch_stride + positions.to(tl.int64) * key_stride
-        entries = tl.load(key_mask + offsets, inside, other=0)
-        if entries.dtype.is_int():
-            real = inside & (entries == 0)
-        else:
-            real = inside & ~(entries.to(tl.float32) <= floor)
-            biased |= tl.max((real & (entries.to(tl.float32) != 0)).to(tl.int32), 0)
-        ones = real.to(tl.int32)
+        ones, biases = _read_mask(key_mask, tokens, total, floor)
         before = count + tl.cumsum(ones, 0) - ones
-        tl.store(slots + tokens, tl.where(real, before, -1), inside)
-        # Padding fills the spare rows from the end.
-        tl.store(
-            origins + tl.where(real, before, total - 1 - (tokens - before)),
-            tl.where(real, tokens, -1),
-            inside,
-        )
-        tl.store(starts + sequences, before, inside & (positions == 0))
+        tl.store(slots + tokens, tl.where(ones == 1, before, -1), inside)
+        row = tl.where(ones == 1, before, total - 1 - (tokens - before))  # padding fills up from the end
+        tl.store(origins + row, tl.where(ones == 1, tokens, -1), inside)
+        tl.store(starts + tokens // length, before, inside & (tokens % length == 0))
         count += tl.sum(ones, 0)
-    tl.store(starts + batch, count)
-    tl.store(summary, count)
-    tl.store(summary + 1, biased)
+        biased |= tl.max(biases, 0)
+
+    if begin + span >= total:
+        tl.store(starts + batch, count)
+        tl.store(summary, count)
+        tl.store(summary + 1, biased)
 
 
 def index_tokens(plan: Planner, key_mask: Slot, floor: float) -> list[Slot]:
@@ -64,8 +74,11 @@ def index_tokens(plan: Planner, key_mask: Slot, floor: float) -> list[Slot]:
     results = [
         plan.empty(shape, plan.int32) for shape in ((batch + 1,), (batch * length,), (batch, length), (2,))
     ]
-    scalars = (batch, length, *key_mask.strides, floor)
-    _index_tokens_kernel.launch(plan, 1, (key_mask, *results), scalars, _IndexSpec(warps=16))
+    spec = _IndexSpec(warps=8)
+    span = cdiv(batch * length, _MOST_INDEX_PROGRAMS * spec.block) * spec.block
+    _index_tokens_kernel.launch(
+        plan, cdiv(batch * length, span), (key_mask, *results), (batch, length, span, floor), spec
+    )
     return results
 
 
