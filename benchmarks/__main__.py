@@ -42,7 +42,7 @@ def main() -> None:
 
     peak = timing.peak_flops(DTYPE)
     measured: list[dict] = []
-    results = {"card": torch.cuda.get_device_name(), "peak_tflops": peak / 1e12, "cells": measured}
+    results: dict = {"card": torch.cuda.get_device_name(), "peak_tflops": peak / 1e12, "cells": measured}
     results |= {package: version(package) for package in ("torch", "triton")}
     print(f"Compiling and timing {len(cells)} cells, {arguments.jobs} at a time", file=sys.stderr)
     for number, (cell, result) in enumerate(

@@ -8,10 +8,10 @@ import torch
 
 Step = Callable[[], object]
 _ROUNDS = 7
-_ROUND_SECONDS = 0.03
 
 
 def _seconds(step: Step, calls: int) -> float:
+    step()  # refills the caches that the previous variant emptied
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
@@ -20,9 +20,9 @@ def _seconds(step: Step, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def wall_times(steps: Mapping[str, Step]) -> dict[str, float]:
+def wall_times(steps: Mapping[str, Step], round_seconds: float = 0.07) -> dict[str, float]:
     """Median microseconds of a call between two synchronisations, with the variants interleaved."""
-    calls = {name: max(3, round(_ROUND_SECONDS / _seconds(step, 3))) for name, step in steps.items()}
+    calls = {name: max(3, round(round_seconds / _seconds(step, 3))) for name, step in steps.items()}
     rounds = [{name: _seconds(step, calls[name]) for name, step in steps.items()} for _ in range(_ROUNDS)]
     return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in steps}
 
@@ -39,7 +39,7 @@ def _captured(step: Step) -> Step:
 
 def gpu_times(steps: Mapping[str, Step]) -> dict[str, float]:
     """As `wall_times`, for replays of a CUDA graph, which leave the host out."""
-    return wall_times({name: _captured(step) for name, step in steps.items()})
+    return wall_times({name: _captured(step) for name, step in steps.items()}, 0.02)
 
 
 def peak_flops(dtype: torch.dtype) -> float:

@@ -32,8 +32,8 @@ def run_layer(
 ) -> Tensor:
     """With a `packing`, `x` and the result are packed, unless they are `padded`: it then packs for itself."""
     rows = packing if isinstance(packing, PackedRows) else None
-    first = _stage(framework, attention, packing and packing.attention_inputs)
-    second = _stage(framework, mlp, rows and rows.row_inputs)
+    first = _stage(framework, attention, packing.attention_inputs if packing else None)
+    second = _stage(framework, mlp, rows.row_inputs if rows else None)
     stages = [first, second]
     if first.call.backend != PORTABLE and second.call.backend != PORTABLE:
         if not padded or packing is None:
@@ -91,9 +91,7 @@ def _portable_on_rows(
         q, k = (_rotated(framework, values, inputs) for values in (q, k))
     lengths = [length for length in rows.lengths if length]
     sequences = zip(*(framework.split(values, lengths) for values in (q, k, v)), strict=True)
-    contexts = [
-        framework.attention(*sequence, options.causal, options.inner_dropout) for sequence in sequences
-    ]
+    contexts = [framework.attention(q, k, v, options.causal, options.inner_dropout) for q, k, v in sequences]
     branch = framework.linear(
         framework.concat(contexts, 0).reshape(x.shape), inputs.out_weight, inputs.out_bias
     )

@@ -7,6 +7,7 @@ __all__ = [
     "FusedBiasDropoutResidualLayerNorm",
     "FusedFeedForward",
     "FusedMultiHeadAttention",
+    "FusedTransformerEncoder",
     "FusedTransformerEncoderLayer",
     "explain",
     "export_checkpoint",
@@ -19,6 +20,7 @@ if _problem := why_paddle_is_unusable():
     __getattr__ = missing_framework(__all__, _problem)
 else:
     from fusedlayers_paddle.checkpoints import export_checkpoint, load_checkpoint
+    from fusedlayers_paddle.encoder import FusedTransformerEncoder
     from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
     from fusedlayers_paddle.explain import explain
     from fusedlayers_paddle.incubate_layers import (

@@ -69,14 +69,14 @@ def run(x: Tensor, stages: Sequence[Stage]) -> Tensor:
     """Run the stages' kernels, each on the result of the one before."""
     host: Any = host_for(x)
     needs_seed = any([OPS[call.op].needs_seed(options) for call, options, _ in stages])
-    chain, linked = link(x, _on_device(host, PaddleHost.draw_seed) if needs_seed else None, stages)
+    chain, linked = link(x, on_device(host, PaddleHost.draw_seed) if needs_seed else None, stages)
     tensors = [
         tensor if tensor is None or index in chain.strided else contiguous(tensor)
         for index, tensor in enumerate(linked)
     ]
     trainable = [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]
     if not (trainable and paddle.is_grad_enabled()):
-        return _on_device(host, run_forward, chain, tensors, False)[0]
+        return on_device(host, run_forward, chain, tensors, False)[0]
 
     # As separate arguments, tensors that a `paddle.grad` call does not ask about would make it raise.
     request = _Request(host, chain, tensors)
@@ -102,7 +102,7 @@ def _storage_obstacle(host: PaddleHost | None, inputs: Any) -> str | None:
     return None
 
 
-def _on_device(host: PaddleHost, function: Callable[..., Any], *arguments: Any) -> Any:
+def on_device(host: PaddleHost, function: Callable[..., Any], *arguments: Any) -> Any:
     with paddle.device.device_guard(host.place), autocast_off():
         return function(host, *arguments)
 
@@ -143,7 +143,7 @@ class _Function(paddle.autograd.PyLayer):
         ctx: Any, request: _Request, hidden_tensors: Callable[[], list[Any]], trainable: list[Tensor]
     ) -> Tensor:
         tensors = hidden_tensors()
-        results = _on_device(request.host, run_forward, request.chain, tensors, True)
+        results = on_device(request.host, run_forward, request.chain, tensors, True)
         kept = kept_for_backward(request.chain, tensors, results)
         ctx.request = request
         ctx.versions = [None if tensor is None else tensor.inplace_version for tensor in kept]
@@ -160,7 +160,7 @@ class _Function(paddle.autograd.PyLayer):
             if tensor is not None and tensor.inplace_version > ctx.versions[index]:
                 raise RuntimeError(f"{request.name(index)} was changed in place between forward and backward")
 
-        grads = _on_device(request.host, run_backward, request.chain, kept, contiguous(grad), request.needed)
+        grads = on_device(request.host, run_backward, request.chain, kept, contiguous(grad), request.needed)
         for index, found in enumerate(grads):
             if found is not None and found.shape != (
                 shape := request.shapes[index]

@@ -1,6 +1,5 @@
 """The drop-in for `paddle.nn.TransformerEncoderLayer` and for its `paddle.incubate.nn` namesake."""
 
-import copy
 from typing import Any, Self, TypeVar
 
 import paddle
@@ -9,12 +8,15 @@ from paddle.nn.layer.transformer import _convert_attention_mask
 
 from fusedlayers.checkpoints import INCUBATE
 from fusedlayers.layer import LayerBlock, run_layer
+from fusedlayers.modules import copy_sharing_tensors
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
+from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_paddle import bridge
 from fusedlayers_paddle.checkpoints import load_checkpoint
 from fusedlayers_paddle.children import activation_name, dropout_rate, first_change
+from fusedlayers_paddle.framework import PADDLE, plan_packing
 from fusedlayers_paddle.incubate_views import AttentionView, FeedForwardView
 from fusedlayers_paddle.layer_inputs import check_block, check_input, check_mask, core_masks, widens_batch
 from fusedlayers_paddle.precision import block_dtypes
@@ -58,6 +60,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         dropout_rate: float | None = None,
         attn_dropout_rate: float | None = None,
         act_dropout_rate: float | None = None,
+        skip_padding: bool = False,
     ) -> None:
         # The stock constructor records these in `_config`, from which `TransformerEncoder` clones.
         super().__init__(
@@ -73,17 +76,34 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             bias_attr,
             layer_norm_eps,
         )
+        self.skip_padding = skip_padding
+
+    @property
+    def skip_padding(self) -> bool:
+        """Whether padded tokens cost nothing and come out as zeros. In `_config`, so that clones have it."""
+        return self._config.get("skip_padding", False)
+
+    @skip_padding.setter
+    def skip_padding(self, value: bool) -> None:
+        check_skip_padding(value)
+        self._config.pop("skip_padding", None)
+        if value:
+            self._config["skip_padding"] = True
 
     @classmethod
-    def from_stock(cls, layer: nn.TransformerEncoderLayer) -> Self:
+    def from_stock(cls, layer: nn.TransformerEncoderLayer, *, skip_padding: bool = False) -> Self:
         """A new fused layer that shares the parameters of `layer`."""
         if not isinstance(layer, _Stock):
             raise TypeError(f"layer must be a paddle.nn.TransformerEncoderLayer, not {type(layer).__name__}")
-        return _recast(layer, cls)
+        fused = _recast(layer, cls)
+        fused.skip_padding = skip_padding
+        return fused
 
     def to_stock(self) -> nn.TransformerEncoderLayer:
         """A new stock layer that shares this layer's parameters."""
-        return _recast(self, _Stock)
+        stock = _recast(self, _Stock)
+        stock._config.pop("skip_padding", None)
+        return stock
 
     @property
     def fused_attn(self) -> AttentionView:
@@ -104,35 +124,54 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     set_dict = load_dict = set_state_dict
 
-    def forward(self, src: Tensor, src_mask: Tensor | None = None, cache: Any = None) -> Any:  # type: ignore[override]
-        return self._dispatch(src, src_mask, cache)
+    def forward(  # type: ignore[override]
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        cache: Any = None,
+        # From FusedTransformerEncoder, which plans it once. `recompute` refuses keyword-only parameters.
+        _packing: Packing | None = None,
+    ) -> Any:
+        return self._dispatch(src, src_mask, cache, _packing)
 
     @bridge.untranslated
-    def _dispatch(self, src: Tensor, src_mask: Tensor | None, cache: Any) -> Any:
+    def _dispatch(self, src: Tensor, mask: Tensor | None, cache: Any, packing: Packing | None) -> Any:
+        if paddle.in_dynamic_mode():
+            self._check_arguments(src, mask, cache)
+        if packing is None and self.skip_padding and cache is None:
+            packing = plan_packing(src, mask)
         if not paddle.in_dynamic_mode():
             bridge.record_portable(AttentionBlock.name, bridge.STATIC_GRAPH)
             bridge.record_portable(MlpBlock.name, bridge.STATIC_GRAPH)
-            return _Stock.forward(self, src, src_mask, cache)
+            if packing is None:
+                return _Stock.forward(self, src, mask, cache)
+            return packing.unpack(_Stock.forward(self, packing.pack(src), mask))
 
+        caches = [cache]
+        out = run_layer(PADDLE, src, *self._blocks(src, mask, caches, src.shape[1]), packing, padded=True)
+        return out if cache is None else (out, caches[0])
+
+    def _check_arguments(self, src: Tensor, mask: Tensor | None, cache: Any) -> None:
         attention = self._sub_layers.get("self_attn")
         if type(attention) is nn.MultiHeadAttention:
             check_input(src, "src", attention.embed_dim)
-            if src_mask is not None and cache is None:
-                check_mask(src_mask, "src_mask", src, attention.num_heads)
+            if mask is not None and cache is None:
+                check_mask(mask, "src_mask", src, attention.num_heads)
+
+    def _blocks(
+        self, x: Tensor, mask: Tensor | None, caches: list[Any], length: int
+    ) -> tuple[LayerBlock, LayerBlock]:
+        """`x` is a batch, padded or packed. `caches` holds the cache or None, and receives the new one."""
 
         def portable_attention(x: Tensor) -> Tensor:
-            nonlocal cache
-            x, cache = self._portable_attention(x, src_mask, cache)
+            x, caches[0] = self._portable_attention(x, mask, caches[0])
             return x
 
-        fused_attention = self._attention_change() or self._fused_attention(src, src_mask, cache)
-        out = run_layer(
-            bridge,  # type: ignore[arg-type]
-            src,
-            LayerBlock(AttentionBlock, fused_attention, portable_attention),
-            LayerBlock(MlpBlock, self._mlp_change() or self._fused_mlp(src), self._portable_mlp),
+        attention = self._attention_change() or self._fused_attention(x, mask, caches[0], length)
+        return (
+            LayerBlock(AttentionBlock, attention, portable_attention),
+            LayerBlock(MlpBlock, self._mlp_change() or self._fused_mlp(x), self._portable_mlp),
         )
-        return out if cache is None else (out, cache)
 
     def _attention_change(self) -> str | None:
         return (
@@ -146,10 +185,10 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             return f"activation is a {type(self._sub_layers['activation']).__name__}"
         return first_change(self, _MLP_CHILDREN)
 
-    def _fused_attention(self, src: Tensor, mask: Tensor | None, cache: Any) -> _Fused | str:
+    def _fused_attention(self, src: Tensor, mask: Tensor | None, cache: Any, length: int) -> _Fused | str:
         if cache is not None:
             return bridge.fall_back(AttentionBlock, "a cache is given")
-        if widens_batch(mask, src):
+        if src.ndim == 3 and widens_batch(mask, src):
             return bridge.fall_back(AttentionBlock, "src_mask has more sequences than src")
         attention, dropout = self.self_attn, self.dropout1
         options = BlockOptions(
@@ -163,7 +202,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         )
         projections = {f"self_attn.{name}": attention._sub_layers[name] for name in _PROJECTIONS}
         parameters = _checked_parameters({"norm1": self.norm1} | projections, src)
-        return options, BlockInputs(src, *parameters, **core_masks(mask, src.shape[1]))
+        return options, BlockInputs(src, *parameters, **core_masks(mask, length))
 
     def _fused_mlp(self, src: Tensor) -> _Fused:
         inner, residual = self.dropout, self.dropout2
@@ -219,17 +258,4 @@ def _recast(layer: nn.Layer, target: type[_Layer]) -> _Layer:
     known = (_Stock.forward, FusedTransformerEncoderLayer.forward, target.forward)
     if type(layer).forward not in known or "forward" in layer.__dict__:
         raise TypeError(f"layer overrides forward, which converting it to {target.__name__} would lose")
-    return _twin(layer, target)
-
-
-def _twin(layer: nn.Layer, kind: type[_Layer]) -> _Layer:
-    """Shares only tensors, so that `eval()` or a hook on one layer leaves the other alone."""
-    twin = object.__new__(kind)
-    vars(twin).update(vars(layer))
-    vars(twin).update(
-        {key: copy.copy(held) for key, held in vars(layer).items() if isinstance(held, dict | set)}
-    )
-    twin._sub_layers.update(
-        {name: _twin(child, type(child)) for name, child in layer._sub_layers.items() if child is not None}
-    )
-    return twin
+    return copy_sharing_tensors(layer, target, "_sub_layers")

@@ -38,9 +38,6 @@ class PaddleHost(Host):
     def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
         return tensor.astype(dtype)
 
-    def concat(self, axis: int, *tensors: Tensor) -> Tensor:
-        return _C_ops.concat(list(tensors), axis)
-
     def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
         return paddle.slice(tensor, [axis], [start], [start + size]).clone()
 

@@ -68,7 +68,8 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         if stays_packed:
             x = packing.pack(x)
             for layer in fused:
-                x = run_layer(x, *layer._blocks(x, mask, padding, is_causal), packing)
+                attention, mlp = layer._blocks(x, mask, padding, is_causal)
+                x = run_layer(x, attention, mlp, packing)
             x = packing.unpack(x)
         else:  # hooks and other layers expect the padded batch
             x = packing.zero_padding(x)

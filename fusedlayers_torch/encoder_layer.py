@@ -1,12 +1,12 @@
 """The drop-in for `nn.TransformerEncoderLayer`."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fusedlayers.modules import copy_sharing_tensors
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
@@ -282,15 +282,4 @@ def _recast(layer: nn.Module, target: type[_Module]) -> _Module:
         known = (getattr(kind, name) for kind in (_Stock, FusedTransformerEncoderLayer, target))
         if getattr(type(layer), name) not in known or (name == "forward" and name in layer.__dict__):
             raise TypeError(f"layer overrides {name}, which converting it to {target.__name__} would lose")
-    return _copy_sharing_tensors(layer, target)
-
-
-def _copy_sharing_tensors(module: nn.Module, kind: type[_Module]) -> _Module:
-    """Submodules are copied too, so that `train()` or a hook on one layer leaves the other alone."""
-    twin = object.__new__(kind)
-    for name, value in module.__dict__.items():
-        twin.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    twin.__dict__.pop("_compiled_call_impl", None)  # bound to the original
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _copy_sharing_tensors(child, type(child))
-    return twin
+    return copy_sharing_tensors(layer, target, "_modules")

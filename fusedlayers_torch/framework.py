@@ -1,16 +1,12 @@
 """The core's `Framework` for torch."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlayers.dispatch import Call
 from fusedlayers.framework import Framework
-from fusedlayers.ops.chain import Stage
-from fusedlayers.ops.op import Op
 from fusedlayers.ops.packing import plan_index
 from fusedlayers.plan import execute
 from fusedlayers_torch import bridge
@@ -18,14 +14,9 @@ from fusedlayers_torch.host import DTYPE_NAMES, host_for
 
 
 class TorchFramework(Framework):
-    def choose(self, op: type[Op], options: Any, inputs: Any) -> Call:
-        return bridge.choose(op, options, inputs)
-
-    def record_portable(self, op: str, reason: str) -> None:
-        bridge.record_portable(op, reason)
-
-    def run(self, x: Tensor, stages: Sequence[Stage]) -> Tensor:
-        return bridge.run(x, stages)
+    choose = staticmethod(bridge.choose)
+    record_portable = staticmethod(bridge.record_portable)
+    run = staticmethod(bridge.run)
 
     def dtype_name(self, x: Tensor) -> str:
         return DTYPE_NAMES.get(x.dtype, "")

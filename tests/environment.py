@@ -20,6 +20,10 @@ def _finds_gpu():
         import torch
 
         return torch.cuda.is_available()
+    if installed("paddle"):
+        import paddle
+
+        return paddle.device.cuda.device_count() > 0
     return False
 
 

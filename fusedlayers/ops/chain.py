@@ -81,7 +81,8 @@ def _build(
 
 
 def _plan_forward(plan: Planner, slots: list[Any], chain: Chain, keep: bool) -> list[Slot | None]:
-    x, kept = slots[0], []
+    x = slots[0]
+    kept: list[Slot | None] = []
     for call, options, indices in _inputs(chain):
         op = _build(plan, call, options, x, indices, slots)
         op.check()

@@ -78,9 +78,6 @@ class ArrayHost(Host):
     def cast(self, tensor, dtype):
         return Array(tensor.values.astype(dtype))
 
-    def concat(self, axis, *tensors):
-        return self._new(self.xp.concatenate([tensor.values for tensor in tensors], axis), tensors[0].dtype)
-
     def slice(self, axis, start, size, tensor):
         return self._new(tensor.values[(*[slice(None)] * axis, slice(start, start + size))], tensor.dtype)
 

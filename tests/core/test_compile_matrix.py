@@ -1,10 +1,12 @@
 import json
+import os
 import unittest
 
 from tests.compile_matrix import CASES, CHIPS
 from tests.environment import for_each, run_python
 
 
+@unittest.skipIf(os.environ.get("FUSEDLAYERS_TEST_SKIP_MATRIX"), "FUSEDLAYERS_TEST_SKIP_MATRIX is set")
 class CompileMatrixTest(unittest.TestCase):
     @for_each(**{name: name for name in CHIPS})
     def test_kernels_compile_and_fit(self, chip):

@@ -62,9 +62,9 @@ def copied(model):
     return twin
 
 
-def patched(model):
+def patched(model, **options):
     model = copied(model)
-    patch_model(model)
+    patch_model(model, **options)
     return model
 
 
