@@ -6,7 +6,7 @@ from typing import Any
 
 from fusedlayers.dispatch import Call
 from fusedlayers.host import Tensor
-from fusedlayers.ops.chain import Stage
+from fusedlayers.ops.chain import Move, Stage
 from fusedlayers.ops.op import Op
 
 
@@ -20,7 +20,8 @@ class Framework(ABC):
     def record_portable(self, op: str, reason: str) -> None: ...
 
     @abstractmethod
-    def run(self, x: Tensor, stages: Sequence[Stage]) -> Tensor: ...
+    def run(self, x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
+        """Run the stages' kernels in turn. `move` may wait for the GPU, so ask it as late as possible."""
 
     @abstractmethod
     def dtype_name(self, x: Tensor) -> str: ...

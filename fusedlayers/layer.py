@@ -39,7 +39,7 @@ def run_layer(
         if not padded or packing is None:
             return framework.run(x, stages)
         if rows is not None and rows.call.backend != PORTABLE:
-            return framework.run(x, [rows.stage(True), *stages, rows.stage(False)])
+            return framework.run(x, stages, rows.stage)
 
     if padded and packing is not None:
         x = packing.pack(x)

@@ -105,8 +105,26 @@ class PackedRows(Packing):
         return rows if self.row_count is None else self.framework.fill(rows, (self.origins < 0)[:, None], 0.0)
 
 
-def plan_packing(framework: Framework, x: Tensor, key_mask: Tensor, sequence_first: bool) -> Packing:
-    """Packing for `x` under a [batch, length] `key_mask`, with at most one host synchronisation."""
+class LateCountedRows(PackedRows):
+    """Reads the token count only when tokens first move. The GPU idles from then until the next launch."""
+
+    def __init__(self, summary: Tensor, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._unread_summary = summary
+
+    def stage(self, packs: bool) -> Stage:
+        if self._unread_summary is not None:
+            self.origins, self._unread_summary = self.origins[: self._unread_summary.tolist()[0]], None
+        return super().stage(packs)
+
+
+def plan_packing(
+    framework: Framework, x: Tensor, key_mask: Tensor, sequence_first: bool, one_layer: bool = False
+) -> Packing:
+    """Packing for `x` under a [batch, length] `key_mask`, with at most one host synchronisation.
+
+    For `one_layer`, a late synchronisation saves more than noticing that nothing is padded would.
+    """
     batch, length = key_mask.shape
     call = framework.choose(
         Pack, MoveOptions(framework.dtype_name(x), sequence_first), MoveInputs(x, None, key_mask)
@@ -124,6 +142,11 @@ def plan_packing(framework: Framework, x: Tensor, key_mask: Tensor, sequence_fir
         index = (starts, origins, slots)
         return PackedRows(
             framework, key_mask, sequence_first, call, index, dtype != "bool", summary if inference else None
+        )
+
+    if on_kernels and one_layer and dtype == "bool":
+        return LateCountedRows(
+            summary, framework, key_mask, sequence_first, call, (starts, origins, slots), False
         )
 
     count, biased, *bounds = (summary if on_kernels else framework.concat([summary, starts], 0)).tolist()

@@ -12,7 +12,16 @@ from paddle.jit.marker import force_dynamic
 from fusedlayers import dispatch
 from fusedlayers.dispatch import PORTABLE, Call
 from fusedlayers.host import CPU
-from fusedlayers.ops.chain import Chain, Stage, kept_for_backward, link, run_backward, run_forward
+from fusedlayers.ops.chain import (
+    Chain,
+    Move,
+    Stage,
+    between_moves,
+    kept_for_backward,
+    link,
+    run_backward,
+    run_forward,
+)
 from fusedlayers.ops.op import OPS, Op
 from fusedlayers_paddle.host import PaddleHost, contiguous, host_for
 from fusedlayers_paddle.precision import autocast_off
@@ -65,11 +74,12 @@ def run_fused(op: type[Op], options: Any, inputs: Any) -> Tensor | None:
     return run(inputs.x, [Stage(call, options, inputs)])
 
 
-def run(x: Tensor, stages: Sequence[Stage]) -> Tensor:
+def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
     """Run the stages' kernels, each on the result of the one before."""
     host: Any = host_for(x)
     needs_seed = any([OPS[call.op].needs_seed(options) for call, options, _ in stages])
-    chain, linked = link(x, on_device(host, PaddleHost.draw_seed) if needs_seed else None, stages)
+    seed = on_device(host, PaddleHost.draw_seed) if needs_seed else None
+    chain, linked = link(x, seed, between_moves(stages, move))
     tensors = [
         tensor if tensor is None or index in chain.strided else contiguous(tensor)
         for index, tensor in enumerate(linked)

@@ -30,6 +30,9 @@ def block_dtypes(x: Tensor, norm_first: bool) -> tuple[str, str]:
 def autocast_off() -> Iterator[None]:
     """`auto_cast(False)` without its rebuilding of the op lists. Ops choose their dtypes themselves."""
     tracer = _dygraph_tracer()
+    if tracer is None:  # a static graph is being built
+        yield
+        return
     level, tracer._amp_level = tracer._amp_level, paddle.base.core.AmpLevel.O0
     try:
         yield

@@ -12,7 +12,16 @@ from torch import Tensor
 
 from fusedlayers import dispatch
 from fusedlayers.dispatch import PORTABLE, Call
-from fusedlayers.ops.chain import Chain, Stage, kept_for_backward, link, run_backward, run_forward
+from fusedlayers.ops.chain import (
+    Chain,
+    Move,
+    Stage,
+    between_moves,
+    kept_for_backward,
+    link,
+    run_backward,
+    run_forward,
+)
 from fusedlayers.ops.op import OPS, Layout, Op
 from fusedlayers.plan import Planner
 from fusedlayers_torch.host import TorchHost, host_for
@@ -76,11 +85,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def run(x: Tensor, stages: Sequence[Stage]) -> Tensor:
+def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
     """Run the stages' kernels, each on the result of the one before."""
     x = x.contiguous()
     if is_traced():
-        for stage in stages:
+        for stage in between_moves(stages, move):
             x = _run_custom_op(x, *stage)
         return x
     host, seed = host_for(x.device), None
@@ -88,7 +97,7 @@ def run(x: Tensor, stages: Sequence[Stage]) -> Tensor:
         # A seed tensor from torch's generator replays under checkpointing and changes at each graph replay.
         if seed is None and OPS[call.op].needs_seed(options):
             seed = on_device(host, TorchHost.draw_seed)
-    chain, tensors = link(x, seed, stages)
+    chain, tensors = link(x, seed, between_moves(stages, move))
     if _wants_gradients(tensors):
         return _apply((host, chain), *tensors)
     return on_device(host, run_forward, chain, tensors, False)[0]

@@ -122,7 +122,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             src, padding = src.unsqueeze(self._batch_axis()), None if padding is None else padding[None]
         blocks = self._blocks(src, mask, padding, is_causal)
         if _packing is None and self.skip_padding and padding is not None:
-            _packing = plan_packing(src, padding, self._batch_axis() == 1, mask)
+            _packing = plan_packing(src, padding, self._batch_axis() == 1, mask, one_layer=True)
         out = run_layer(src, *blocks, _packing, padded=True)
         return out.squeeze(self._batch_axis()) if unbatched else out
 

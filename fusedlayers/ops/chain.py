@@ -4,7 +4,7 @@ This is all that an autograd bridge calls. A chain's tensors are `x`, the seed o
 op's other inputs. Ops in one chain share the seed, and so must use different dropout sites.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers import dispatch
@@ -18,6 +18,13 @@ class Stage(NamedTuple):
     call: Call
     options: Any
     inputs: Any  # its `x` is ignored; a `seed` of its own replaces the chain's
+
+
+Move = Callable[[bool], Stage]  # the stage that packs (True) or unpacks (False)
+
+
+def between_moves(stages: Sequence[Stage], move: Move | None) -> Sequence[Stage]:
+    return stages if move is None else [move(True), *stages, move(False)]
 
 
 class Chain(NamedTuple):

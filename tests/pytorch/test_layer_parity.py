@@ -63,6 +63,14 @@ class ParityTest(TorchTest):
             torch.testing.assert_close(patched(stock).eval()(**inputs), stock(**inputs))
         self.assertEqual([call.backend for call in calls], ["portable"] * 2)
 
+    def test_wholly_hidden_key_blocks_are_never_read(self):
+        fused, src = patched(stock_layer()), random_tensor(2, 192, SMALL.width)
+        padding = torch.ones(2, 192, dtype=torch.bool, device=DEVICE)
+        padding[0, :50] = padding[1, 140:] = False
+        src[0, 64:] = src[1, :128] = torch.nan  # a weight of zero times NaN would show
+        with self.on_triton(), torch.no_grad():
+            self.assertTrue(fused(src, src_key_padding_mask=padding)[~padding].isfinite().all())
+
     def test_unbatched(self):
         for batch_first in (False, True):
             inputs = {

@@ -78,6 +78,27 @@ def _sum_over_keys(
 
 
 @triton.jit
+def _store_zero_partials(
+    partials: tl.tensor,
+    sequence: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    part: tl.constexpr,
+    block: tl.constexpr,
+    skip: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> None:
+    """There is a row of partials for every `spec.partial_rows` tokens. Zero a block's, but for `skip`."""
+    rows = tl.cdiv(length, spec.partial_rows)
+    for offset in tl.static_range(skip, block // spec.partial_rows):
+        row = start // spec.partial_rows + offset
+        if row < rows:
+            zeros = tl.zeros((1, spec.block_head), tl.float32)
+            store_bias_partial(partials, sequence * rows + row, part, zeros, plane, spec)
+
+
+@triton.jit
 def _store_partials(
     partials: tl.tensor,
     sequence: tl.tensor,
@@ -88,14 +109,9 @@ def _store_partials(
     plane: Plane,
     spec: tl.constexpr,
 ) -> None:
-    """There is a row of partials for every `spec.partial_rows` tokens; a taller tile zeroes the spare."""
-    rows = tl.cdiv(length, spec.partial_rows)
-    first = start // spec.partial_rows
-    store_bias_partial(partials, sequence * rows + first, part, tile, plane, spec)
-    for spare in tl.static_range(1, tile.shape[0] // spec.partial_rows):
-        if first + spare < rows:
-            zeros = tl.zeros((1, spec.block_head), tl.float32)
-            store_bias_partial(partials, sequence * rows + first + spare, part, zeros, plane, spec)
+    row = sequence * tl.cdiv(length, spec.partial_rows) + start // spec.partial_rows
+    store_bias_partial(partials, row, part, tile, plane, spec)
+    _store_zero_partials(partials, sequence, start, length, part, tile.shape[0], 1, plane, spec)
 
 
 @Kernel
@@ -136,6 +152,13 @@ def _attention_backward_queries_kernel(
     )
     plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
     query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries
+    grad_q = tl.zeros((spec.block_queries, spec.block_head), tl.float32)
+    if query >= plane.length:
+        if partials is not None:
+            _store_zero_partials(
+                partials, index // spec.heads, query, length, QUERY, spec.block_queries, 0, plane, spec
+            )
+        return
 
     q = load_head(qkv, QUERY, 3, query, spec.block_queries, plane, spec)
     grad = load_head(grad_context, 0, 1, query, spec.block_queries, plane, spec)
@@ -145,7 +168,6 @@ def _attention_backward_queries_kernel(
     store_statistic(expectations, index, query, expected, plane)
 
     resident = (q, grad, load_softmax_stats(stats, query, False, plane, spec), expected)
-    grad_q = tl.zeros((spec.block_queries, spec.block_head), tl.float32)
     first, middle, end = key_ranges(query, plane, spec)
     if not spec.mask:
         grad_q = _sum_over_keys(grad_q, resident, qkv, query, first, middle, False, plane, spec)
@@ -230,6 +252,15 @@ def _attention_backward_keys_kernel(
     )
     plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
     key = tl.program_id(0) % blocks * spec.block_keys
+    if partials is not None:
+        # A key bias moves all of a query's scores alike, so its gradient is exactly zero.
+        _store_zero_partials(partials, index // spec.heads, key, length, KEY, spec.block_keys, 0, plane, spec)
+    if key >= plane.length:
+        if partials is not None:
+            _store_zero_partials(
+                partials, index // spec.heads, key, length, VALUE, spec.block_keys, 0, plane, spec
+            )
+        return
 
     k = load_head(qkv, KEY, 3, key, spec.block_keys, plane, spec)
     v = load_head(qkv, VALUE, 3, key, spec.block_keys, plane, spec)
@@ -257,8 +288,6 @@ def _attention_backward_keys_kernel(
         _store_partials(
             partials, index // spec.heads, key, length, VALUE, tl.where(real, grad_v, 0.0), plane, spec
         )
-        # A key bias moves all of a query's scores alike, so its gradient is exactly zero.
-        _store_partials(partials, index // spec.heads, key, length, KEY, zeros, plane, spec)
 
 
 def attention_backward(
