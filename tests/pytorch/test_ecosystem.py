@@ -7,7 +7,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedlayers import use_backend
 from tests.environment import ON_GPU, for_each
-from tests.pytorch.support import DEVICE, SMALL, TorchTest, layer_inputs, patched, results, stock_layer
+from tests.pytorch.support import (
+    DEVICE,
+    SMALL,
+    TorchTest,
+    layer_inputs,
+    patched,
+    results,
+    stock_encoder,
+    stock_layer,
+)
 
 MASKED = SMALL._replace(padding="bias", mask="float")
 COMPILER = "inductor" if ON_GPU else "aot_eager"
@@ -140,3 +149,10 @@ class PlainOpsTest(TorchTest):
         (expected,) = torch.autograd.grad(out, src, retain_graph=True)
         with torch.autocast(DEVICE, torch.float16):
             torch.testing.assert_close(torch.autograd.grad(out, src)[0], expected, atol=0, rtol=0)
+
+    def test_jit_script_of_a_stack(self):
+        stock = stock_encoder()
+        torch.testing.assert_close(torch.jit.script(patched(stock))(self.src), stock(self.src))
+        self.assertRaisesRegex(
+            RuntimeError, "skip_padding", torch.jit.script, patched(stock, skip_padding=True)
+        )
