@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fusedlayers.packing import check_skip_padding
 from fusedlayers_torch import children
 from fusedlayers_torch.blocks import run_layer
-from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
+from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer, stock_view
 from fusedlayers_torch.packing import plan_packing
 
 
@@ -39,9 +39,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
             raise RuntimeError(
                 "torch.jit.script cannot keep skip_padding: use torch.export, or unpatch_model first"
             )
-        stock = object.__new__(nn.TransformerEncoder)
-        stock.__dict__.update(self.__dict__)
-        return stock
+        return stock_view(self, nn.TransformerEncoder)
 
     def forward(
         self,

@@ -100,7 +100,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             raise RuntimeError(
                 "torch.jit.script cannot keep skip_padding: use torch.export, or to_stock() first"
             )
-        return self.to_stock()  # TorchScript cannot hold the kernels
+        return stock_view(self, _Stock)
 
     def forward(
         self,
@@ -274,6 +274,13 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         return torch.nested.as_nested_tensor(
             [rows[:length] for rows, length in zip(out, lengths, strict=True)]
         )
+
+
+def stock_view(module: nn.Module, kind: type[_Module]) -> _Module:
+    """For TorchScript, which cannot hold the kernels. It tracks submodules by `id`, so none is copied."""
+    view = object.__new__(kind)
+    view.__dict__.update(module.__dict__)
+    return view
 
 
 def _recast(layer: nn.Module, target: type[_Module]) -> _Module:

@@ -143,6 +143,13 @@ class TorchTest(unittest.TestCase):
         self.assertTrue(backends, "no op ran")
         self.assertEqual(backends, expected or ["triton"] * len(backends))
 
+    @contextlib.contextmanager
+    def warns(self, pattern):
+        """`assertWarnsRegex` touches every loaded module, which makes some of transformers' raise."""
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            yield
+        self.assertRegex(" ".join(str(warning.message) for warning in caught), pattern)
+
     def assert_matches_stock(self, stock, inputs, dtype="float32", fused=None, call=None, expected=None):
         """`stock` must be in training mode, so that it takes its ordinary path."""
         fused = patched(stock) if fused is None else fused

@@ -61,7 +61,7 @@ class ConversionTest(TorchTest):
         self.assertTrue(model.use_nested_tensor)
 
     def test_nothing_to_fuse_warns(self):
-        with self.assertWarnsRegex(UserWarning, "nn.TransformerEncoderLayer"):
+        with self.warns("nn.TransformerEncoderLayer"):
             self.assertEqual(patch_model(nn.Linear(2, 2)), 0)
         self.assertRaisesRegex(TypeError, "model must be", patch_model, [])
 

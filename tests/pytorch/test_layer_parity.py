@@ -133,7 +133,7 @@ class ParityTest(TorchTest):
 
     def test_one_boolean_and_one_float_mask(self):
         case = SMALL._replace(mask="float", padding="right")
-        with self.assertWarnsRegex(UserWarning, "both boolean or both floating"):
+        with self.warns("both boolean or both floating"):
             patched(stock_layer(case))(**layer_inputs(case))
         with warnings.catch_warnings(action="ignore"):
             self.assert_matches_stock(stock_layer(case), layer_inputs(case))
