@@ -11,6 +11,7 @@ import transformers
 
 from tests.accuracy import assert_accurate
 from tests.cases import hidden_keys
+from tests.environment import ON_GPU
 from tests.pytorch.support import (
     DEVICE,
     TorchTest,
@@ -84,6 +85,26 @@ def model_results(model, inputs, read=first_output):
     return joined
 
 
+def with_other_tokens(inputs, count=8 if ON_GPU else 1):
+    """`inputs` and further batches of its shape; the interpreter has time for only the first.
+
+    Through several layers, one small batch's largest error is mostly luck: there, transformers' own eager
+    attention can break the accuracy rule against its SDPA. The largest over several batches is steady.
+    """
+    ids = inputs.get("input_ids")
+    return [inputs] if ids is None else [inputs | {"input_ids": ids.roll(shift)} for shift in range(count)]
+
+
+def stacked_results(model, batches, read=first_output):
+    each = [model_results(model, inputs, read) for inputs in batches]
+    return {name: np.stack([found[name] for found in each]) for name in each[0]}
+
+
+def assert_matches(ours, stock, batches, dtype, read):
+    exact = stacked_results(copy.deepcopy(stock).double(), list(map(in_float64, batches)), read)
+    assert_accurate(ours, stacked_results(stock, batches, read), exact, dtype)
+
+
 class HuggingFaceTest(TorchTest):
     def assert_model_matches(
         self,
@@ -95,13 +116,13 @@ class HuggingFaceTest(TorchTest):
         read=first_output,
         read_stock=None,
     ):
-        """Returns the trace."""
+        """`inputs` is one batch or a list of them. Returns the trace."""
         fused, read_stock = patched(stock) if fused is None else fused, read_stock or read
-        with self.on_triton(expected) as calls, poisoned_buffers():
-            ours = model_results(fused, inputs, read)
-        exact = model_results(copy.deepcopy(stock).double(), in_float64(inputs), read_stock)
-        assert_accurate(ours, model_results(stock, inputs, read_stock), exact, dtype)
-        return calls
+        batches = inputs if isinstance(inputs, list) else with_other_tokens(inputs)
+        with self.on_triton(expected * len(batches)) as calls, poisoned_buffers():
+            ours = stacked_results(fused, batches, read)
+        assert_matches(ours, stock, batches, dtype, read_stock)
+        return calls[: len(expected)]
 
     def assert_skips_padding(self, stock, inputs, dtype="float32", fused=None, expected=FUSED * 2):
         fused = patched(stock, skip_padding=True) if fused is None else fused

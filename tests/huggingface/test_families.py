@@ -16,6 +16,9 @@ from tests.huggingface.support import (
     FUSED,
     WIDTH,
     HuggingFaceTest,
+    assert_matches,
+    stacked_results,
+    with_other_tokens,
     model_inputs,
     model_results,
     stock_model,
@@ -125,10 +128,10 @@ class FamilyTest(HuggingFaceTest):
             stock = stock_model(family, chunk_size_feed_forward=13)
             inputs = model_inputs(family)
             self.assertTrue(inputs["attention_mask"].sum() % 13)
+            batches = with_other_tokens(inputs, 8)
             with use_backend("portable"):
-                ours = model_results(patched(stock, skip_padding=True), inputs)
-            exact = model_results(copy.deepcopy(stock).double(), inputs, zeroed_at_padding)
-            assert_accurate(ours, model_results(stock, inputs, zeroed_at_padding), exact, "float32")
+                ours = stacked_results(patched(stock, skip_padding=True), batches)
+            assert_matches(ours, stock, batches, "float32", zeroed_at_padding)
 
     def test_ntk_tables_for_remote_gte_equal_the_native_class(self):
         theta, factor, head_size = 20000.0, 8.0, WIDTH // 2

@@ -7,8 +7,9 @@ import transformers
 
 from fusedlayers_torch import patch_model, unpatch_model
 from tests.accuracy import assert_accurate
-from tests.environment import require
+from tests.environment import ON_GPU, require
 from tests.huggingface.support import FUSED, MINILM, HuggingFaceTest
+from tests.huggingface.texts import PASSAGES
 from tests.pytorch.support import DEVICE
 
 SENTENCES = ["Honeybees dance to show where flowers grow.", "Iron rusts."]
@@ -18,8 +19,10 @@ class MiniLMTest(HuggingFaceTest):
     def test_output_and_gradients(self):
         stock = transformers.AutoModel.from_pretrained(MINILM, dtype=torch.float32).to(DEVICE).eval()
         tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-        inputs = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt").to(DEVICE))
-        self.assert_skips_padding(stock, inputs, expected=FUSED * 6)
+        pairs = [SENTENCES, *([passage, SENTENCES[1]] for passage in PASSAGES[:15] if ON_GPU)]
+        settings = {"padding": True, "truncation": True, "max_length": 12, "return_tensors": "pt"}
+        batches = [dict(tokenizer(pair, **settings).to(DEVICE)) for pair in pairs]
+        self.assert_skips_padding(stock, batches, expected=FUSED * 6)
 
     def test_inside_a_sentence_transformer(self):
         require("sentence_transformers")
