@@ -173,13 +173,7 @@ class Block(Op):
         if any(name in wanted for name in weights):
             operand = saved.normed or self.operand(inputs.x)
             grad = self._weight_gradient(grad_projected, operand, inputs.in_weight.dtype)
-            grads.update(
-                zip(
-                    weights,
-                    plan.split(grad, self.parts, self.out_axis),
-                    strict=True,
-                )
-            )
+            grads.update(zip(weights, plan.split(grad, self.parts, self.out_axis), strict=True))
 
         transposed = not options.weights_out_in
         if not options.norm_first:

@@ -5,9 +5,24 @@ from unittest import mock
 
 import torch
 
+from fusedlayers import dispatch
+from fusedlayers.backends.arguments import Norm
+from fusedlayers.ops.block import MAX_WIDTH
+from fusedlayers.plan import execute
+from fusedlayers_torch.host import host_for
+from tests.accuracy import assert_accurate
 from tests.cases import LayerCase
 from tests.environment import for_each, needs_gpu
-from tests.pytorch.support import TorchTest, layer_inputs, patched, results, stock_layer
+from tests.pytorch.support import (
+    TorchTest,
+    in_float64,
+    layer_inputs,
+    patched,
+    random_tensor,
+    randomized,
+    results,
+    stock_layer,
+)
 
 CASE = LayerCase(4, 128, 4, 64, 1024, padding="right")
 
@@ -41,6 +56,33 @@ class GpuTest(TorchTest):
         first = outputs[True].clone()
         graphs[True].replay()
         self.assertFalse(torch.equal(first, outputs[True]))
+
+    def test_the_launcher_that_other_triton_versions_use(self):
+        case = LayerCase(8, 512, 12, 64, 3072, padding="right")  # large enough for TMA descriptors
+        with mock.patch("triton.__version__", "0.0.0"):
+            self.assert_matches_stock(
+                stock_layer(case, "bfloat16"), layer_inputs(case, "bfloat16"), "bfloat16"
+            )
+
+    def test_the_norm_at_the_width_limit(self):
+        layer = randomized(torch.nn.LayerNorm(MAX_WIDTH)).cuda()
+        inputs = {"input": random_tensor(5, MAX_WIDTH).requires_grad_()}
+        upstream = random_tensor(5, MAX_WIDTH, dtype="bfloat16", seed=3).float()
+
+        def program(plan, slots):
+            x, weight, bias, grad = slots
+            kernels, norm = dispatch.load_backend("triton"), Norm(weight, bias, layer.eps, False)
+            out, grad_x, stats = (plan.empty(shape, x.dtype) for shape in (x.shape, x.shape, (5, 2)))
+            kernels.norm_forward(plan, 5, x, out, norm, stats=stats)
+            partials = kernels.norm_backward(plan, 5, grad, norm, True, x, stats, grad_summed=grad_x)
+            return [out, grad_x, *kernels.finish_sums(plan, partials, [weight, bias, None])[:2]]
+
+        found = execute(
+            host_for(upstream.device), program, (), [inputs["input"], layer.weight, layer.bias, upstream]
+        )
+        stock = results(layer, inputs)
+        ours = {name: values.double().cpu().numpy() for name, values in zip(stock, found, strict=True)}
+        assert_accurate(ours, stock, results(layer.double(), in_float64(inputs)), "float32")
 
     def test_kernels_run_on_the_current_stream(self):
         fused, src = patched(stock_layer(CASE, "bfloat16")), layer_inputs(CASE, "bfloat16")["src"].detach()
