@@ -4,6 +4,11 @@ import copy
 import sys
 from collections.abc import Callable
 
+from fusedlayers_paddle.version import why_paddle_is_unusable
+
+if problem := why_paddle_is_unusable():
+    sys.exit(problem)
+
 import paddle
 from paddle import Tensor, nn
 

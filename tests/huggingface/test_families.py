@@ -1,6 +1,5 @@
 """Each family against its stock model: outputs and every gradient."""
 
-import copy
 from unittest import mock
 
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 from fusedlayers import trace, use_backend
 from fusedlayers_torch.hf import families
 from fusedlayers_torch.hf.gte_remote import rotary_tables
-from tests.accuracy import assert_accurate
 from tests.environment import DTYPES, for_each
 from tests.huggingface.support import (
     FAMILIES,
@@ -17,11 +15,11 @@ from tests.huggingface.support import (
     WIDTH,
     HuggingFaceTest,
     assert_matches,
-    stacked_results,
-    with_other_tokens,
     model_inputs,
     model_results,
+    stacked_results,
     stock_model,
+    with_other_tokens,
     zeroed_at_padding,
 )
 from tests.pytorch.support import DEVICE, patched, randomized
