@@ -24,10 +24,9 @@ from fusedlayers.ops.chain import (
 )
 from fusedlayers.ops.op import OPS, Layout, Op
 from fusedlayers.plan import Planner
-from fusedlayers_torch.host import TorchHost, host_for
+from fusedlayers_torch.host import PLAIN_TYPES, TorchHost, host_for
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _run_while_compiling(function: _Callable) -> _Callable:
@@ -53,7 +52,7 @@ def transform_in_progress(x: Tensor) -> str | None:
         return "a torch.func transform is active"
     if torch.autograd.forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if type(x) not in _PLAIN_TYPES:
+    if type(x) not in PLAIN_TYPES:
         return "the input is a tensor subclass"
     return None
 
@@ -164,7 +163,7 @@ _apply = super(torch.autograd.Function, _Function).apply  # type: ignore[misc]
 
 
 class _Request(NamedTuple):
-    """What `run_fused` flattened into a custom op's arguments."""
+    """What `_run_custom_op` flattened into a custom op's arguments."""
 
     host: TorchHost
     call: Call

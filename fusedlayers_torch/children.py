@@ -12,13 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from fusedlayers_torch.host import DTYPE_NAMES
+from fusedlayers_torch.host import DTYPE_NAMES, PLAIN_TYPES
 
 Parameters = tuple[
     Any, Any, Any, Any, Any, Any
 ]  # the norm's, the output projection's and the input projection's
 LINEAR_TYPES = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
-_PLAIN_TYPES = (nn.Parameter, Tensor)
 
 
 def global_hooks() -> str | None:
@@ -50,7 +49,7 @@ def changed(child: Any, name: str, stock_types: tuple[type, ...]) -> str | None:
     if "forward" in child.__dict__:
         return f"{name}.forward is replaced"
     for parameter in child._parameters.values():
-        if parameter is not None and type(parameter) not in _PLAIN_TYPES:
+        if parameter is not None and type(parameter) not in PLAIN_TYPES:
             return f"{name} holds a {type(parameter).__name__}"
     return None
 

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusedlayers.layer import run_layer
 from fusedlayers.packing import check_skip_padding
 from fusedlayers_torch import children
-from fusedlayers_torch.blocks import run_layer
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer, stock_view
+from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.packing import plan_packing
 
 
@@ -67,7 +68,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
             x = packing.pack(x)
             for layer in fused:
                 attention, mlp = layer._blocks(x, mask, padding, is_causal)
-                x = run_layer(x, attention, mlp, packing)
+                x = run_layer(TORCH, x, attention, mlp, packing)
             x = packing.unpack(x)
         else:  # hooks and other layers expect the padded batch
             x = packing.zero_padding(x)

@@ -6,14 +6,15 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusedlayers.layer import LayerBlock, run_layer
 from fusedlayers.modules import copy_sharing_tensors
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_torch import bridge, children
-from fusedlayers_torch.blocks import LayerBlock, run_layer
 from fusedlayers_torch.children import LINEAR_TYPES, Parameters, changed, dropout_rate, weight_and_bias
+from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.layer_inputs import additive, check_masks, check_src
 from fusedlayers_torch.packing import plan_packing
 
@@ -123,7 +124,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         blocks = self._blocks(src, mask, padding, is_causal)
         if _packing is None and self.skip_padding and padding is not None:
             _packing = plan_packing(src, padding, self._batch_axis() == 1, mask, one_layer=True)
-        out = run_layer(src, *blocks, _packing, padded=True)
+        out = run_layer(TORCH, src, *blocks, _packing, padded=True)
         return out.squeeze(self._batch_axis()) if unbatched else out
 
     def _batch_axis(self) -> int:

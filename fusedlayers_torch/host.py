@@ -11,6 +11,7 @@ from fusedlayers.host import CPU, FLOAT_DTYPES, Chip, Host
 
 DTYPES = {name: getattr(torch, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+PLAIN_TYPES = (torch.nn.Parameter, Tensor)  # a subclass need not keep its values at `data_ptr()`
 
 
 def _chip(device: torch.device) -> Chip:

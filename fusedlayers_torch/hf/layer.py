@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusedlayers.layer import LayerBlock, run_layer
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers_torch import bridge, children
-from fusedlayers_torch.blocks import LayerBlock, run_layer
+from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.hf.batch import (
     KEYWORD,
     Batch,
@@ -58,6 +59,7 @@ class LayerRunner:
             layer, x, autocast, key_mask=batch.key_mask, mask=batch.mask, cos=cos, sin=sin
         )
         out = run_layer(
+            TORCH,
             x,
             LayerBlock(
                 AttentionBlock,

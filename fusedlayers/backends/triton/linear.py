@@ -31,8 +31,9 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
     first, second = weight.shape
     if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
         return _SMALL
+    # BLAS is as fast on the GPU. Packed rows avoid it for its host time, which each new row count raises.
     if not rows.packed and epilogue in ("plain", "added"):
-        return None  # BLAS is as fast on the GPU, but slow on the host, above all for a new row count
+        return None
     suits_tma = (first | second) % 8 == 0 and x.aligned and weight.aligned
     if plan.chip.is_hopper and suits_tma:
         tiles = _HOPPER[epilogue]
