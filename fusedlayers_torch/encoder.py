@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusedlayers.layer import run_layer
-from fusedlayers.packing import check_skip_padding
+from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_torch import children
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer, stock_view
 from fusedlayers_torch.framework import TORCH
@@ -50,20 +50,26 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         is_causal: bool | None = None,
     ) -> Tensor:
         padding, layers = src_key_padding_mask, list(self.layers)
-        fused: list[Any] = [layer for layer in layers if _runs_our_forward(layer)]
-        if not self.skip_padding or padding is None or src.is_nested or not fused:
+        if not self.skip_padding or padding is None or src.is_nested:
             return super().forward(src, mask, padding, is_causal)
+        fused: list[Any] = [layer for layer in layers if _runs_our_forward(layer)]
+        all_bare = len(fused) == len(layers)
+        if not all_bare:  # torch's checkpoint wrapper passes attributes and keywords on
+            fused = [
+                layer
+                for layer in layers
+                if _runs_our_forward(getattr(layer, "_checkpoint_wrapped_module", layer))
+            ]
+        if not fused:
+            zeroing = Packing(TORCH, padding, src.dim() == 3 and not self.layers[0].self_attn.batch_first)
+            return zeroing.zero_padding(super().forward(zeroing.zero_padding(src), mask, padding, is_causal))
 
         is_causal = bool(is_causal)  # beside a padding mask, the hint is ignored
         fused[0]._check_arguments(src, mask, padding, is_causal)
         axis, unbatched = fused[0]._batch_axis(), src.dim() == 2
         x, padding = (src.unsqueeze(axis), padding[None]) if unbatched else (src, padding)
         packing = plan_packing(x, padding, axis == 1, mask)
-        stays_packed = (
-            len(fused) == len(layers)
-            and not children.global_hooks()
-            and not any(map(children.has_hooks, layers))
-        )
+        stays_packed = all_bare and not children.global_hooks() and not any(map(children.has_hooks, layers))
         if stays_packed:
             x = packing.pack(x)
             for layer in fused:

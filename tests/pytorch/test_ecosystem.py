@@ -1,158 +1,153 @@
-"""torch.compile keeps the kernels; export, tracing and transforms get plain ops."""
+"""The kernels under torch's tools for training and serving: checkpointing, loss scaling and threads."""
 
-import warnings
+import contextlib
+import copy
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from fusedlayers import use_backend
-from tests.environment import ON_GPU, for_each
+from fusedlayers.plan import make_plan
+from fusedlayers_torch import FusedTransformerEncoder
+from tests.accuracy import assert_accurate
+from tests.environment import for_each
+from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
     TorchTest,
+    in_float64,
     layer_inputs,
     patched,
+    random_tensor,
+    randomized,
     results,
     stock_encoder,
     stock_layer,
 )
+from tests.pytorch.test_compile import OpRecorder
 
-MASKED = SMALL._replace(padding="bias", mask="float")
-COMPILER = "inductor" if ON_GPU else "aot_eager"
-
-
-class OpRecorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "fusedlayers":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
+PADDED = SMALL._replace(padding="right", heads=1)
 
 
-class CompileTest(TorchTest):
-    def setUp(self):
-        torch.compiler.reset()
+def accumulated(model, inputs):
+    """As `results`, but through `backward`, which reentrant checkpointing needs."""
+    out = model(**inputs)
+    out.backward(random_tensor(*out.shape, seed=3))
+    return [out, inputs["src"].grad, *(parameter.grad for parameter in model.parameters())]
 
-    @for_each(post_norm=MASKED, pre_norm=SMALL._replace(norm_first=True, mask="causal", batch_first=False))
-    def test_fullgraph_keeps_the_kernels(self, case):
-        stock = stock_layer(case)
-        fused = patched(stock)
-        compiled = torch.compile(fused, fullgraph=True, backend=COMPILER)
-        self.assert_matches_stock(
-            stock, layer_inputs(case), fused=fused, call=compiled, expected=["triton"] * 2
-        )
-        with torch.no_grad():
-            self.assert_matches_stock(stock, layer_inputs(case), fused=fused, call=compiled)
 
-    def test_dynamic_shapes_compile_once(self):
-        stock = stock_layer()
-        fused = patched(stock)
-        compiled = torch.compile(fused, fullgraph=True, dynamic=True, backend=COMPILER)
-        for stance, batch, length in (("default", 3, 7), ("fail_on_recompile", 5, 19)):
-            with torch.compiler.set_stance(stance):
-                inputs = layer_inputs(SMALL._replace(batch=batch, length=length, padding="right"))
-                self.assert_matches_stock(stock, inputs, fused=fused, call=compiled)
+class CheckpointTest(TorchTest):
+    @for_each(
+        reentrant={"checkpoint_impl": CheckpointImpl.REENTRANT},
+        not_reentrant={},
+        selective={
+            "context_fn": functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        },
+    )
+    def test_wrapped_layers_of_a_packed_stack(self, options):
+        layer, norm = stock_layer(PADDED, dropout=0.3), torch.nn.LayerNorm(PADDED.width, device=DEVICE)
+        plain = randomized(FusedTransformerEncoder(layer, 2, norm, skip_padding=True))
+        wrapped, found = copy.deepcopy(plain), []
+        for index, layer in enumerate(wrapped.layers):
+            wrapped.layers[index] = checkpoint_wrapper(layer, **options)
+        # Selective checkpointing is a dispatch mode, under which seeds are drawn in another way.
+        mode = OpRecorder() if "context_fn" in options else contextlib.nullcontext()
+        for model, blocks, context in ((plain, 4, mode), (wrapped, 8, contextlib.nullcontext())):
+            torch.manual_seed(0)
+            with self.on_triton(["triton"] * blocks), context:
+                found.append(accumulated(model, layer_inputs(PADDED)))
+        # A reentrant checkpoint first runs as inference, whose products sum in another order.
+        torch.testing.assert_close(*found, atol=1e-4 if "checkpoint_impl" in options else 0, rtol=0)
 
-    def test_compiled_dropout_changes_between_calls(self):
-        compiled = torch.compile(patched(stock_layer(dropout=0.2)), fullgraph=True, backend=COMPILER)
+    def test_a_stack_of_layers_in_unknown_wrappers_still_gives_zeros(self):
+        stock = stock_encoder(PADDED)
+        fused = patched(stock, skip_padding=True)
+        for layer in fused.layers:
+            layer.forward = functools.partial(type(layer).forward, layer)  # as Accelerate's hooks do
+        self.assert_matches_stock(zeroing_padding(stock), layer_inputs(PADDED), fused=fused)
+
+
+def scaled_step(layer, scale):
+    """Whether the scaler took the step, and the unscaled gradients."""
+    scaler, inputs = torch.amp.GradScaler(DEVICE, scale), layer_inputs(PADDED)
+    optimizer = torch.optim.SGD([inputs["src"], *layer.parameters()], 0.1)
+    before = layer.linear1.weight.clone()
+    with torch.autocast(DEVICE, torch.float16):
+        out = layer(**inputs)
+    scaler.scale((out * random_tensor(*out.shape, dtype="bfloat16", seed=3)).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    stepped = not torch.equal(layer.linear1.weight, before)
+    assert scaler.get_scale() == (scale if stepped else scale / 2)
+    found = {"output": out} | {
+        name: leaf.grad for name, leaf in (("src", inputs["src"]), *layer.named_parameters())
+    }
+    return stepped, {name: value.detach().double().cpu().numpy() for name, value in found.items()}
+
+
+class AutocastTest(TorchTest):
+    def test_a_scaled_step_has_the_stock_gradients(self):
+        stock = zeroing_padding(stock_layer(PADDED))
+        exact = results(copy.deepcopy(stock).double(), in_float64(layer_inputs(PADDED)))
         with self.on_triton():
-            self.assertFalse(torch.equal(compiled(**layer_inputs()), compiled(**layer_inputs())))
+            stepped, ours = scaled_step(patched(stock_layer(PADDED), skip_padding=True), 64.0)
+        self.assertTrue(stepped)
+        assert_accurate(ours, scaled_step(stock, 64.0)[1], exact, "float16")
 
-    def test_compiled_code_follows_the_named_back_end(self):
-        compiled = torch.compile(patched(stock_layer()), fullgraph=True, backend="aot_eager")
-        with use_backend("portable"):
-            portable = compiled(**layer_inputs())
+    @for_each(
+        in_backward=(2.0**20, None, 0),
+        in_a_key=(1.0, "self_attn.in_proj_bias", PADDED.width),
+        in_a_value=(1.0, "self_attn.in_proj_bias", -1),
+        before_the_activation=(1.0, "linear1.bias", 0),
+    )
+    def test_an_overflow_reaches_the_scaler(self, variant):
+        scale, name, index = variant
+        stock = stock_layer(PADDED._replace(activation="relu"), dropout=0.1)
+        if name:
+            stock.get_parameter(name).data[index] = 1e5  # finite in fp32 only
         with self.on_triton():
-            torch.testing.assert_close(compiled(**layer_inputs()), portable)
-
-    def test_the_custom_ops_pass_opcheck(self):
-        with self.on_triton(), OpRecorder() as recorder:
-            results(patched(stock_layer(MASKED, dropout=0.1)), layer_inputs(MASKED))
-        self.assertEqual(len(recorder.calls), 4)
-        for op, arguments in recorder.calls:
-            with torch.set_grad_enabled(op.name().endswith("forward")):
-                arguments = torch.utils._pytree.tree_map_only(
-                    torch.Tensor,
-                    lambda t: t.detach().requires_grad_(t.requires_grad and torch.is_grad_enabled()),
-                    arguments,
-                )
-                torch.library.opcheck(
-                    op, arguments, test_utils=("test_schema", "test_autograd_registration", "test_faketensor")
-                )
-
-
-class PlainOpsTest(TorchTest):
-    def setUp(self):
-        self.stock = stock_layer()
-        self.fused, self.src = patched(self.stock).eval(), layer_inputs()["src"].detach()
-        self.expected = self.stock(self.src)
-        self.enterContext(warnings.catch_warnings(action="ignore"))
-
-    def assert_plain(self, graph):
-        for name in (
-            "fusedlayers::",
-            "ops.fusedlayers",
-            "PythonOp",
-            "_native_multi_head_attention",
-            "_transformer_encoder_layer_fwd",
-        ):
-            self.assertNotIn(name, str(graph))
-
-    @for_each(strict=True, not_strict=False)
-    def test_export_under_no_grad(self, strict):
-        with self.on_triton(["portable"] * 2), torch.no_grad():
-            program = torch.export.export(self.fused, (self.src,), strict=strict)
-        self.assert_plain(program.graph)
-        torch.testing.assert_close(program.module()(self.src), self.expected)
-
-    def test_jit_trace_under_no_grad(self):
-        with self.on_triton(["portable"] * 2), torch.no_grad():
-            traced = torch.jit.trace(self.fused, self.src, check_trace=False)
-        self.assert_plain(traced.inlined_graph)
-        torch.testing.assert_close(traced(self.src), self.expected)
-
-    def test_jit_script(self):
-        torch.testing.assert_close(torch.jit.script(self.fused)(self.src), self.expected)
-
-    def test_vmap_and_grad(self):
-        def gradient(layer):
-            return torch.func.vmap(torch.func.grad(lambda x: layer(x).sin().sum()))(self.src)
-
-        with self.on_triton(["portable"] * 2):
-            torch.testing.assert_close(gradient(self.fused), gradient(self.stock))
-
-    def test_functional_call_stays_on_the_kernels(self):
-        weights = {name: parameter.detach() * 0.5 for name, parameter in self.stock.named_parameters()}
-        with self.on_triton():
-            out = torch.func.functional_call(self.fused, weights, self.src)
-        torch.testing.assert_close(out, torch.func.functional_call(self.stock, weights, self.src))
-
-    def test_double_backward_names_the_way_out(self):
-        def second_derivative(layer):
-            src = self.src.clone().requires_grad_()
-            (grad,) = torch.autograd.grad(layer(src).sin().sum(), src, create_graph=True)
-            return torch.autograd.grad(grad.square().sum(), src)[0]
-
-        with use_backend("triton"), self.assertRaisesRegex(RuntimeError, r"use_backend\('portable'\)"):
-            second_derivative(self.fused)
-        with use_backend("portable"), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            torch.testing.assert_close(second_derivative(self.fused), second_derivative(self.stock))
+            self.assertFalse(scaled_step(patched(stock, skip_padding=True), scale)[0])
+        self.assertFalse(scaled_step(stock, scale)[0])
 
     def test_backward_inside_autocast_after_a_forward_outside(self):
-        src = self.src.clone().requires_grad_()
+        src = layer_inputs()["src"]
         with self.on_triton():
-            out = self.fused(src).sin().sum()
+            out = patched(stock_layer())(src).sin().sum()
         (expected,) = torch.autograd.grad(out, src, retain_graph=True)
         with torch.autocast(DEVICE, torch.float16):
             torch.testing.assert_close(torch.autograd.grad(out, src)[0], expected, atol=0, rtol=0)
 
-    def test_jit_script_of_a_stack(self):
-        stock = stock_encoder()
-        torch.testing.assert_close(torch.jit.script(patched(stock))(self.src), stock(self.src))
-        self.assertRaisesRegex(
-            RuntimeError, "skip_padding", torch.jit.script, patched(stock, skip_padding=True)
-        )
+
+class ServingTest(TorchTest):
+    @for_each(padded=False, packed=True)
+    def test_inference_mode_and_training_after_it(self, skip_padding):
+        stock = stock_layer(PADDED)
+        fused = patched(stock, skip_padding=skip_padding)
+        stock = zeroing_padding(stock) if skip_padding else stock
+        for mode in (torch.inference_mode, torch.enable_grad):
+            with mode():
+                self.assert_matches_stock(stock, layer_inputs(PADDED), fused=fused)
+
+    def test_threads_share_a_layer_but_not_their_modes(self):
+        fused = patched(stock_layer(PADDED), skip_padding=True)
+        autocast = functools.partial(torch.autocast, DEVICE, torch.float16)
+        jobs = [(torch.enable_grad, 5), (torch.enable_grad, 13), (torch.inference_mode, 13), (autocast, 9)]
+        start = threading.Barrier(len(jobs))
+
+        def serve(mode, length):
+            with mode():
+                return results(fused, layer_inputs(PADDED._replace(length=length)))
+
+        def serve_together(job):
+            start.wait()
+            return serve(*job)
+
+        with self.on_triton(["triton"] * 4 * len(jobs)), ThreadPoolExecutor(len(jobs)) as pool:
+            expected = [serve(*job) for job in jobs]
+            make_plan.cache_clear()  # so that the threads also plan at the same time
+            np.testing.assert_equal(list(pool.map(serve_together, jobs)), expected)

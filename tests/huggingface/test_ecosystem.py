@@ -1,0 +1,89 @@
+"""Patched models under torch.compile with dynamic shapes, ONNX export and torch.func."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from tests.environment import for_each, require
+from tests.huggingface.support import (
+    FUSED,
+    HuggingFaceTest,
+    first_output,
+    model_inputs,
+    stock_model,
+    zeroed_at_padding,
+)
+from tests.pytorch.support import patched
+from tests.pytorch.test_compile import COMPILER
+
+
+class HiddenStates(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask)[0]
+
+
+class EcosystemTest(HuggingFaceTest):
+    def setUp(self):
+        torch.compiler.reset()
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+
+    @for_each(packed_bert=("Bert", True), padded_vit=("ViT", False))
+    def test_dynamic_shapes_compile_once(self, variant):
+        family, skip_padding = variant
+        stock = stock_model(family, layers=1)
+        fused = patched(stock, skip_padding=skip_padding)
+        compiled = torch.compile(first_output(fused), fullgraph=True, dynamic=True, backend=COMPILER)
+        reads = {
+            "read": lambda _: compiled,
+            "read_stock": zeroed_at_padding if skip_padding else first_output,
+        }
+        for stance, batch, length in (("default", 5, 7), ("fail_on_recompile", 2, 19)):
+            with torch.compiler.set_stance(stance):
+                inputs = model_inputs(family, batch=batch, length=length)
+                self.assert_model_matches(stock, inputs, fused=fused, expected=FUSED, **reads)
+
+    def test_onnx_runtime(self):
+        require("onnxscript")
+        require("onnxruntime")
+        stock = stock_model(layers=1).cpu().eval()
+        example, other = (
+            {name: value.cpu() for name, value in inputs.items()}
+            for inputs in (model_inputs(), model_inputs(padding="holes", batch=2, length=9))
+        )
+        dynamic = {name: {0: "batch", 1: "length"} for name in example}
+        fused = HiddenStates(patched(stock, skip_padding=True)).eval()
+        with self.on_triton(["portable"] * 2):
+            exported = torch.onnx.export(fused, kwargs=example, dynamic_shapes=dynamic, verbose=False)
+        self.assertEqual({node.domain for node in exported.model.graph}, {""})
+        torch.testing.assert_close(exported(**other)[0], zeroed_at_padding(stock)(**other))
+
+    def test_per_sample_gradients(self):
+        stock, inputs = stock_model(layers=1), model_inputs()
+
+        def gradient(model):
+            def loss(weights, ids, visible):
+                out = torch.func.functional_call(model, weights, (ids[None], visible[None]))[0]
+                return (out * visible[:, None]).sin().sum()
+
+            return torch.func.grad(loss)
+
+        weights, samples = dict(stock.named_parameters()), (inputs["input_ids"], inputs["attention_mask"])
+        with self.on_triton(["portable"] * 2):
+            ours = torch.func.vmap(gradient(patched(stock, skip_padding=True)), (None, 0, 0))(
+                weights, *samples
+            )
+        for index, sample in enumerate(zip(*samples, strict=True)):
+            found = {name: grads[index] for name, grads in ours.items()}
+            torch.testing.assert_close(found, gradient(stock)(weights, *sample))
+
+    def test_a_trace_does_not_keep_the_example_s_padding(self):
+        stock, other = stock_model(layers=1).eval(), model_inputs(padding="holes")
+        fused = HiddenStates(patched(stock, skip_padding=True))
+        with self.on_triton(["portable"] * 2), torch.no_grad():
+            traced = torch.jit.trace(fused, example_kwarg_inputs=model_inputs(), check_trace=False)
+        torch.testing.assert_close(traced(**other), zeroed_at_padding(stock)(**other))
