@@ -6,13 +6,21 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fusedlayers.backends.nki import limits as nki_limits
+from fusedlayers.backends.tilelang import limits as tilelang_limits
 from fusedlayers.host import Chip
 
 AUTO = "auto"
 PORTABLE = "portable"
-_INSTALL_LINES = {"triton": "pip install 'triton>=3.6'"}  # the kernel back ends
+_INSTALL_LINES = {  # the kernel back ends
+    "triton": "pip install 'triton>=3.6'",
+    "tilelang": "pip install 'tilelang>=0.1.16'",
+    "nki": "pip install 'nki>=0.6' torch-neuronx, from AWS's Neuron package index",
+}
+# For the back ends that cover less than the ops allow. Compilers trace these, so they load no toolchain.
+_LIMITS = {"tilelang": tilelang_limits.obstacle, "nki": nki_limits.obstacle}
 _NAMES = (AUTO, *_INSTALL_LINES, PORTABLE)
 
 
@@ -80,8 +88,18 @@ def load_backend(name: str) -> ModuleType:
     return importlib.import_module(f"fusedlayers.backends.{name}.backend")
 
 
+Limits = tuple[tuple[str, str | None], ...]
+
+
+def limits(op: str, options: Any, inputs: Any) -> Limits:
+    """For each named back end with limits of its own: its name, and why this call is beyond them."""
+    return tuple([(name, _LIMITS[name](op, options, inputs)) for name in named_backends if name in _LIMITS])
+
+
 @functools.cache
-def choose(op: str, names: tuple[str, ...], chip: Chip, dtype: str, obstacle: str | None) -> Call:
+def choose(
+    op: str, names: tuple[str, ...], chip: Chip, dtype: str, obstacle: str | None, limits: Limits = ()
+) -> Call:
     """Pick among `names`. `obstacle` says why no kernel covers this call, if none does."""
     refusals: list[str] = []
     for name in names:
@@ -89,7 +107,7 @@ def choose(op: str, names: tuple[str, ...], chip: Chip, dtype: str, obstacle: st
             return Call(op, PORTABLE, "; ".join(refusals) or "named")
         if name == AUTO:
             return _choose_automatically(op, chip, dtype, obstacle)
-        refusal = obstacle or _refusal(name, chip, dtype)
+        refusal = obstacle or _refusal(name, chip, dtype) or dict(limits).get(name)
         if refusal is None:
             return Call(op, name, "named")
         refusals.append(f"{name} cannot run {op}: {refusal}")

@@ -100,6 +100,10 @@ class Planner:
             return x
         return self._call(functools.partial(self.host.cast, dtype=dtype), (x,), x.shape, dtype)
 
+    def contiguous(self, x: Slot) -> Slot:
+        """A contiguous copy of a strided input."""
+        return self._call(functools.partial(self.host.slice, 0, 0, x.shape[0]), (x,), x.shape, x.dtype)
+
     def split(self, x: Slot, parts: int, axis: int) -> list[Slot]:
         if parts == 1:
             return [x]

@@ -19,6 +19,7 @@ from fusedlayers.ops.chain import (
     between_moves,
     kept_for_backward,
     link,
+    returned,
     run_backward,
     run_forward,
 )
@@ -56,7 +57,8 @@ def choose(op: type[Op], options: Any, inputs: Any) -> Call:
     host = host_for(inputs.x)
     obstacle = _storage_obstacle(host, inputs) or op.obstacle(options, inputs)
     chip = host.chip if host else CPU
-    return dispatch.choose(op.name, dispatch.named_backends, chip, options.compute_dtype, obstacle)
+    limits = dispatch.limits(op.name, options, inputs)
+    return dispatch.choose(op.name, dispatch.named_backends, chip, options.compute_dtype, obstacle, limits)
 
 
 def fall_back(op: type[Op], obstacle: str) -> str:
@@ -65,7 +67,7 @@ def fall_back(op: type[Op], obstacle: str) -> str:
     return call.reason if obstacle in call.reason else obstacle
 
 
-def run_fused(op: type[Op], options: Any, inputs: Any) -> Tensor | None:
+def run_fused(op: type[Op], options: Any, inputs: Any) -> Any:
     """Run one op on kernels, or return None if the caller should run its `portable` form."""
     call = choose(op, options, inputs)
     if call.backend == PORTABLE:
@@ -74,8 +76,8 @@ def run_fused(op: type[Op], options: Any, inputs: Any) -> Tensor | None:
     return run(inputs.x, [Stage(call, options, inputs)])
 
 
-def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
-    """Run the stages' kernels, each on the result of the one before."""
+def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
+    """Run the stages' kernels, each on the result of the one before. Several results come as a tuple."""
     host: Any = host_for(x)
     needs_seed = any([OPS[call.op].needs_seed(options) for call, options, _ in stages])
     seed = on_device(host, PaddleHost.draw_seed) if needs_seed else None
@@ -86,12 +88,13 @@ def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
     ]
     trainable = [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]
     if not (trainable and paddle.is_grad_enabled()):
-        return on_device(host, run_forward, chain, tensors, False)[0]
+        return returned(on_device(host, run_forward, chain, tensors, False), chain.results)
 
     # As separate arguments, tensors that a `paddle.grad` call does not ask about would make it raise.
     request = _Request(host, chain, tensors)
     out = _Function.apply(request, lambda: tensors, trainable)
-    out.register_hook(_refusing_second_backward(weakref.ref(request)))
+    for result in (out,) if chain.results == 1 else out:
+        result.register_hook(_refusing_second_backward(weakref.ref(request)))
     return out
 
 
@@ -151,17 +154,17 @@ class _Function(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
         ctx: Any, request: _Request, hidden_tensors: Callable[[], list[Any]], trainable: list[Tensor]
-    ) -> Tensor:
+    ) -> Any:
         tensors = hidden_tensors()
         results = on_device(request.host, run_forward, request.chain, tensors, True)
         kept = kept_for_backward(request.chain, tensors, results)
         ctx.request = request
         ctx.versions = [None if tensor is None else tensor.inplace_version for tensor in kept]
         ctx.save_for_backward(*[tensor for tensor in kept if tensor is not None])
-        return results[0]
+        return returned(results, request.chain.results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> list[Tensor]:
+    def backward(ctx: Any, *upstream: Tensor) -> list[Tensor]:
         if paddle.is_grad_enabled():
             raise RuntimeError("the fused kernels have no second derivative, so create_graph=True is refused")
         request, remaining = ctx.request, iter(ctx.saved_tensor())
@@ -170,7 +173,8 @@ class _Function(paddle.autograd.PyLayer):
             if tensor is not None and tensor.inplace_version > ctx.versions[index]:
                 raise RuntimeError(f"{request.name(index)} was changed in place between forward and backward")
 
-        grads = on_device(request.host, run_backward, request.chain, kept, contiguous(grad), request.needed)
+        upstream = tuple(map(contiguous, upstream))
+        grads = on_device(request.host, run_backward, request.chain, kept, upstream, request.needed)
         for index, found in enumerate(grads):
             if found is not None and found.shape != (
                 shape := request.shapes[index]

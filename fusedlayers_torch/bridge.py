@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedlayers import dispatch
-from fusedlayers.dispatch import PORTABLE, Call
+from fusedlayers.dispatch import PORTABLE, Call, Limits
 from fusedlayers.ops.chain import (
     Chain,
     Move,
@@ -19,6 +19,7 @@ from fusedlayers.ops.chain import (
     between_moves,
     kept_for_backward,
     link,
+    returned,
     run_backward,
     run_forward,
 )
@@ -65,17 +66,41 @@ def record_portable(op: str, reason: str) -> None:
 
 @_run_while_compiling
 def _choose(
-    op: str, names: tuple[str, ...], device: torch.device, dtype: str, obstacle: str | None
+    op: str, names: tuple[str, ...], device: torch.device, dtype: str, obstacle: str | None, limits: Limits
 ) -> tuple[str, str]:
     if device.type not in ("cuda", "cpu"):
         obstacle = f"there are no kernels for {device.type} devices"
-    return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle)[1:]
+    return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle, limits)[1:]
 
 
 def choose(op: type[Op], options: Any, inputs: Any) -> Call:
-    obstacle = op.obstacle(options, inputs)
-    return Call(
-        op.name, *_choose(op.name, dispatch.named_backends, inputs.x.device, options.compute_dtype, obstacle)
+    obstacle, limits = op.obstacle(options, inputs), dispatch.limits(op.name, options, inputs)
+    names, device = dispatch.named_backends, inputs.x.device
+    return Call(op.name, *_choose(op.name, names, device, options.compute_dtype, obstacle, limits))
+
+
+def run_op(op: type[Op], options: Any, inputs: Any) -> Any:
+    """Run one op on kernels, or return None if the caller should run its `portable` form."""
+    reason = transform_in_progress(inputs.x)
+    for field, tensor in zip(op.Inputs._fields, inputs, strict=True):
+        if reason is None and tensor is not None and type(tensor) not in PLAIN_TYPES:
+            reason = f"{field} is a tensor subclass"  # such as a shard
+    call = choose(op, options, inputs) if reason is None else Call(op.name, PORTABLE, reason)
+    if call.backend == PORTABLE:
+        record_portable(op.name, call.reason)
+        return None
+    tensors = [
+        tensor if tensor is None or index in op.STRIDED else tensor.contiguous()
+        for index, tensor in enumerate(inputs)
+    ]
+    return run(tensors[0], [Stage(call, options, op.Inputs(*tensors))])
+
+
+def fall_back(op: type[Op], x: Tensor, obstacle: str) -> None:
+    """Note that `op` runs `portable` for want of a kernel. Raises if only kernel back ends are named."""
+    reason = transform_in_progress(x)
+    record_portable(
+        op.name, reason or _choose(op.name, dispatch.named_backends, x.device, "", obstacle, ())[1]
     )
 
 
@@ -84,8 +109,8 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
-    """Run the stages' kernels, each on the result of the one before."""
+def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
+    """Run the stages' kernels, each on the result of the one before. Several results come as a tuple."""
     x = x.contiguous()
     if is_traced():
         for stage in between_moves(stages, move):
@@ -99,7 +124,7 @@ def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
     chain, tensors = link(x, seed, between_moves(stages, move))
     if _wants_gradients(tensors):
         return _apply((host, chain), *tensors)
-    return on_device(host, run_forward, chain, tensors, False)[0]
+    return returned(on_device(host, run_forward, chain, tensors, False), chain.results)
 
 
 def _wants_gradients(tensors: Sequence[Tensor | None]) -> bool:
@@ -110,7 +135,7 @@ def _wants_gradients(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
-def _run_custom_op(x: Tensor, call: Call, options: Any, inputs: Any) -> Tensor:
+def _run_custom_op(x: Tensor, call: Call, options: Any, inputs: Any) -> Any:
     inputs = inputs._replace(x=x)
     if OPS[call.op].needs_seed(options):
         inputs = inputs._replace(seed=torch.randint(2**31, (2,), dtype=torch.int32, device=x.device))
@@ -118,7 +143,8 @@ def _run_custom_op(x: Tensor, call: Call, options: Any, inputs: Any) -> Tensor:
     numbers = [float(value) for value in options if not isinstance(value, str)]
     fields = [index for index, tensor in enumerate(inputs) if tensor is not None]
     tensors = [inputs[index] for index in fields]
-    return _forward_op(tensors, fields, words, numbers, call.reason, _wants_gradients(tensors))[0]
+    results = _forward_op(tensors, fields, words, numbers, call.reason, _wants_gradients(tensors))
+    return returned(results, OPS[call.op].results)
 
 
 def on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -129,10 +155,10 @@ def on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) ->
 
 
 def _backward(
-    host: TorchHost, chain: Chain, kept: Sequence[Any], grad: Tensor, needed: tuple[bool, ...]
+    host: TorchHost, chain: Chain, kept: Sequence[Any], grads: Sequence[Tensor], needed: tuple[bool, ...]
 ) -> list[Any]:
     with torch._C._DisableAutocast():  # backward may be called inside a region that forward was not in
-        return on_device(host, run_backward, chain, kept, grad.contiguous(), needed)
+        return on_device(host, run_backward, chain, kept, [grad.contiguous() for grad in grads], needed)
 
 
 def _refuse_double_backward() -> None:
@@ -145,17 +171,17 @@ def _refuse_double_backward() -> None:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: tuple[TorchHost, Chain], *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, request: tuple[TorchHost, Chain], *tensors: Tensor | None) -> Any:
         host, chain = ctx.request = request
         results = on_device(host, run_forward, chain, tensors, True)
         ctx.save_for_backward(*kept_for_backward(chain, tensors, results))
-        return results[0]
+        return returned(results, chain.results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_double_backward()
         host, chain = ctx.request
-        return None, *_backward(host, chain, ctx.saved_tensors, grad, ctx.needs_input_grad[1:])
+        return None, *_backward(host, chain, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
 
 
 # Skips the Python half of `Function.apply`, which serves only torch.func.
@@ -184,6 +210,10 @@ class _Request(NamedTuple):
         inputs = op.Inputs._make(present.get(index) for index in range(len(op.Inputs._fields)))
         return cls(host_for(tensors[0].device), Call(name, backend, reason), options, inputs)
 
+    @property
+    def results(self) -> int:
+        return OPS[self.call.op].results
+
     def link(self) -> tuple[Chain, list[Any]]:
         return link(self.inputs.x, None, [Stage(self.call, self.options, self.inputs)])
 
@@ -208,13 +238,14 @@ def _forward_op(
 def _forward_shapes(
     tensors: list[Tensor], fields: list[int], words: str, numbers: list[float], reason: str, keep: bool
 ) -> list[Tensor]:
-    layouts = _Request.decode(tensors, fields, words, numbers).layouts()[: None if keep else 1]
+    request = _Request.decode(tensors, fields, words, numbers)
+    layouts = request.layouts()[: None if keep else request.results]
     return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in filter(None, layouts)]
 
 
 @torch.library.custom_op("fusedlayers::backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def _backward_op(
-    grad: Tensor,
+    grads: list[Tensor],
     saved: list[Tensor],
     tensors: list[Tensor],
     fields: list[int],
@@ -224,19 +255,21 @@ def _backward_op(
 ) -> list[Tensor]:
     request, remaining = _Request.decode(tensors, fields, words, numbers), iter(saved)
     chain, linked = request.link()
-    kept = [*linked, None, *(layout and next(remaining) for layout in request.layouts()[1:])]
+    kept = [*linked, None, *(layout and next(remaining) for layout in request.layouts()[request.results :])]
     wanted = [index and index + 1 for index in needed]  # the chain has a place for a seed after `x`
-    grads = _backward(request.host, chain, kept, grad, tuple(index in wanted for index in range(len(linked))))
-    # Parts of a joined weight are views of one gradient, and a custom op's results may not share memory.
+    flags = tuple(index in wanted for index in range(len(linked)))
+    found = _backward(request.host, chain, kept, grads, flags)
+    # A custom op's results may share no memory, but parts of a joined weight are views of one gradient,
+    # and a residual's gradient is the one that came in.
     return [
-        grad.clone() if grad.untyped_storage().nbytes() > grad.nbytes else grad
-        for grad in map(grads.__getitem__, wanted)
+        grad.clone() if grad is grads[0] or grad.untyped_storage().nbytes() > grad.nbytes else grad
+        for grad in map(found.__getitem__, wanted)
     ]
 
 
 @_backward_op.register_fake
 def _backward_shapes(
-    grad: Tensor,
+    grads: list[Tensor],
     saved: list[Tensor],
     tensors: list[Tensor],
     fields: list[int],
@@ -249,21 +282,28 @@ def _backward_shapes(
 
 def _save_for_backward_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     tensors, *ctx.request = inputs[:4]
-    ctx.save_for_backward(*tensors, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    results = OPS[inputs[2].partition(",")[0]].results
+    ctx.layouts = [(result.shape, result.dtype) for result in output[:results]]
+    ctx.save_for_backward(*tensors, *output[results:])
+    ctx.mark_non_differentiable(*output[results:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_op(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _differentiate_op(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     fields, words, numbers = ctx.request
     _refuse_double_backward()
     kept = ctx.saved_tensors
     tensors, saved = list(kept[: len(fields)]), list(kept[len(fields) :])
     needed = [index for index, flag in enumerate(ctx.needs_input_grad[0]) if flag]
+    upstream = [
+        tensors[0].new_zeros(shape, dtype=dtype) if grad is None else grad
+        for grad, (shape, dtype) in zip(grads, ctx.layouts, strict=False)
+    ]
     found = dict(
-        zip(needed, _backward_op(grads[0], saved, tensors, fields, words, numbers, needed), strict=True)
+        zip(needed, _backward_op(upstream, saved, tensors, fields, words, numbers, needed), strict=True)
     )
-    return [found.get(index) for index in range(len(fields))], None, None, None, None, None
+    for_numbers: Any = None if numbers else []  # torch takes an empty list for a list of tensors
+    return [found.get(index) for index in range(len(fields))], None, None, for_numbers, None, None
 
 
 _forward_op.register_autograd(_differentiate_op, setup_context=_save_for_backward_op)

@@ -13,11 +13,8 @@ from typing import Any, NamedTuple
 from fusedlayers.backends.arguments import Norm, Rows
 from fusedlayers.host import FLOAT_DTYPES, DType
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
-from fusedlayers.ops.op import Grads, Layout, Op
+from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH, Grads, Layout, Op
 from fusedlayers.plan import Planner, Slot
-
-MAX_WIDTH = 32768  # the norm kernels hold a whole row
-MAX_ROWS = 2**30  # row indices are 32-bit, although addresses are not
 
 _IN_WEIGHTS = ("in_weight", "in_weight_2", "in_weight_3")
 _IN_BIASES = ("in_bias", "in_bias_2", "in_bias_3")

@@ -1,7 +1,8 @@
 """Runs ops on a framework's tensors, each feeding the next, as one plan and one autograd node.
 
 This is all that an autograd bridge calls. A chain's tensors are `x`, the seed or None, and then each
-op's other inputs. Ops in one chain share the seed, and so must use different dropout sites.
+op's other inputs. Ops in one chain share the seed, and so must use different dropout sites. Only the
+last op may have several results.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,7 @@ def between_moves(stages: Sequence[Stage], move: Move | None) -> Sequence[Stage]
 class Chain(NamedTuple):
     links: tuple[tuple[Call, Any, tuple[int, ...]], ...]  # call, options, and which inputs are given
     strided: tuple[int, ...]  # indices of the tensors that need not be contiguous
+    results: int
 
 
 def link(x: Tensor, seed: Tensor | None, stages: Sequence[Stage]) -> tuple[Chain, list[Tensor | None]]:
@@ -41,11 +43,11 @@ def link(x: Tensor, seed: Tensor | None, stages: Sequence[Stage]) -> tuple[Chain
                 strided.append(len(tensors) + fields.index(field))
         tensors += [inputs[field] for field in fields]
         links.append((call, options, tuple(fields)))
-    return Chain(tuple(links), tuple(strided)), tensors
+    return Chain(tuple(links), tuple(strided), OPS[call.op].results), tensors
 
 
 def run_forward(host: Host, chain: Chain, tensors: Sequence[Tensor | None], keep: bool) -> list[Any]:
-    """The result, followed with `keep` by each op's `x` (None for the first) and its `Saved` fields."""
+    """The results, followed with `keep` by each op's `x` (None for the first) and its `Saved` fields."""
     results = execute(host, _plan_forward, (chain, keep), tensors, chain.strided)
     for call, _, _ in chain.links:
         if OPS[call.op].traced:
@@ -53,18 +55,24 @@ def run_forward(host: Host, chain: Chain, tensors: Sequence[Tensor | None], keep
     return results
 
 
+def returned(results: Sequence[Tensor], count: int) -> Any:
+    """What a caller gets of `run_forward`'s list: one result, or a tuple of several."""
+    return results[0] if count == 1 else tuple(results[:count])
+
+
 def kept_for_backward(
     chain: Chain, tensors: Sequence[Tensor | None], results: Sequence[Any]
 ) -> tuple[Any, ...]:
     """What `run_backward` takes as `kept`, given the tensors and results of `run_forward`."""
-    return tensors[0] if OPS[chain.links[0][0].op].backward_reads_x else None, *tensors[1:], *results[1:]
+    x = tensors[0] if OPS[chain.links[0][0].op].backward_reads_x else None
+    return x, *tensors[1:], *results[chain.results :]
 
 
 def run_backward(
-    host: Host, chain: Chain, kept: Sequence[Any], grad: Tensor, needed: tuple[bool, ...]
+    host: Host, chain: Chain, kept: Sequence[Any], grads: Sequence[Tensor], needed: tuple[bool, ...]
 ) -> list[Any]:
     """A gradient for each of the chain's tensors that is `needed`, and None for the others."""
-    return execute(host, _plan_backward, (chain, needed), (*kept, grad), chain.strided)
+    return execute(host, _plan_backward, (chain, needed), (*kept, *grads), chain.strided)
 
 
 def _inputs(chain: Chain) -> Iterator[tuple[Call, Any, dict[str, int]]]:
@@ -88,7 +96,7 @@ def _build(
 
 
 def _plan_forward(plan: Planner, slots: list[Any], chain: Chain, keep: bool) -> list[Slot | None]:
-    x = slots[0]
+    x: Any = slots[0]
     kept: list[Slot | None] = []
     for call, options, indices in _inputs(chain):
         op = _build(plan, call, options, x, indices, slots)
@@ -96,7 +104,8 @@ def _plan_forward(plan: Planner, slots: list[Any], chain: Chain, keep: bool) -> 
         kept.append(x if kept and op.backward_reads_x else None)
         x, saved = op.forward(keep)
         kept += saved or ()
-    return [x, *kept] if keep else [x]
+    results = [x] if chain.results == 1 else x
+    return [*results, *kept] if keep else list(results)
 
 
 def _plan_backward(
@@ -115,7 +124,8 @@ def _plan_backward(
             ops.append((op, saved, wanted))
             x_needed = True
 
-    grads: list[Any] = [slots[-1]] + [None] * (len(needed) - 1)
+    grad_out = slots[-1] if chain.results == 1 else tuple(slots[-chain.results :])
+    grads: list[Any] = [grad_out] + [None] * (len(needed) - 1)
     for op, saved, wanted in reversed(ops):
         found = op.backward(grads[0], saved, wanted)
         for name, index in wanted.items():

@@ -1,17 +1,34 @@
 """What every op provides, so that one autograd bridge in each adapter can run them all."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from fusedlayers.host import DType
+from fusedlayers.host import FLOAT_DTYPES, DType
 from fusedlayers.plan import Planner, Slot
 
 Grads = dict[str, Slot | None]
 Layout = tuple[tuple[int, ...], DType]
 
 OPS: dict[str, type["Op"]] = {}  # filled as each op's module is imported
+
+MAX_WIDTH = 32768  # the norm kernels hold a whole row
+MAX_ROWS = 2**30  # row indices are 32-bit, although addresses are not
+
+
+def rows_obstacle(dtype: str, shape: Sequence[int], max_width: int = MAX_WIDTH) -> str | None:
+    """Why no kernel covers rows [..., width] of this dtype, if none does."""
+    if dtype not in FLOAT_DTYPES:
+        return f"the kernels take {', '.join(FLOAT_DTYPES)}"
+    if not 0 < shape[-1] <= max_width or math.prod(shape[:-1]) > MAX_ROWS:
+        return f"the kernels take up to {MAX_ROWS} rows of width 1 to {max_width}"
+    return None
+
+
+class NothingSaved(NamedTuple):
+    pass
 
 
 class Op(ABC):
@@ -24,6 +41,8 @@ class Op(ABC):
     Inputs: ClassVar[Any]
     Saved: ClassVar[Any]
     STRIDED: ClassVar[tuple[int, ...]] = ()  # indices of the inputs that need not be contiguous
+    # With several results, `forward` returns a tuple of them and `backward` gets a tuple of gradients.
+    results: ClassVar[int] = 1
     traced: ClassVar[bool] = True  # whether `trace` lists it
     backward_reads_x: ClassVar[bool] = True
 
@@ -43,21 +62,27 @@ class Op(ABC):
     def needs_seed(options: Any) -> bool:
         return False
 
-    @abstractmethod
-    def check(self) -> None:
-        """Raise for shapes that would make a kernel read out of bounds."""
+    def check(self) -> None:  # noqa: B027
+        """Raise for shapes that would make a kernel read out of bounds, unless every caller already has."""
 
     @abstractmethod
     def layouts(self) -> list[Layout | None]:
-        """Shapes and dtypes of the result and of each field of `Saved`, for compilers that trace."""
+        """Shapes and dtypes of each result and of each field of `Saved`, for compilers that trace."""
 
     @abstractmethod
-    def forward(self, keep: bool) -> tuple[Slot, Any]:
+    def forward(self, keep: bool) -> tuple[Any, Any]:
         """The result and, with `keep`, a `Saved`."""
 
     @abstractmethod
-    def backward(self, grad_out: Slot, saved: Any, wanted: Collection[str]) -> Grads:
+    def backward(self, grad_out: Any, saved: Any, wanted: Collection[str]) -> Grads:
         """Gradients of the inputs named in `wanted`, each in its input's shape and dtype."""
+
+    def allocate(self, keep: bool) -> list[Any]:
+        """A new tensor for each of `layouts`; without `keep`, None for those of `Saved`."""
+        return [
+            self.plan.empty(*layout) if layout and (keep or index < self.results) else None
+            for index, layout in enumerate(self.layouts())
+        ]
 
     def refuse(self, field: str, expected: object) -> None:
         actual = list(getattr(self.inputs, field).shape)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from fusedlayers import dispatch
 from fusedlayers.host import FLOAT_DTYPES, Tensor
-from fusedlayers.ops.block import MAX_ROWS
-from fusedlayers.ops.op import Grads, Layout, Op
+from fusedlayers.ops.op import MAX_ROWS, Grads, Layout, NothingSaved, Op
 from fusedlayers.plan import Planner, Slot
 
 
@@ -22,14 +21,10 @@ class MoveInputs(NamedTuple):
     row_count: Tensor | None = None
 
 
-class _NothingSaved(NamedTuple):
-    pass
-
-
 class _Move(Op):
     Options = MoveOptions
     Inputs = MoveInputs
-    Saved = _NothingSaved
+    Saved = NothingSaved
     traced = False
     backward_reads_x = False
     packs: bool

@@ -5,9 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fusedlayers.backends.arguments import Norm
-from fusedlayers.host import FLOAT_DTYPES, Tensor
-from fusedlayers.ops.block import MAX_ROWS, MAX_WIDTH
-from fusedlayers.ops.op import Grads, Layout, Op
+from fusedlayers.host import Tensor
+from fusedlayers.ops.op import Grads, Layout, Op, rows_obstacle
 from fusedlayers.plan import Slot
 
 _VECTORS = ("norm_weight", "norm_bias", "bias")  # in the order of the backward kernel's partial sums
@@ -41,12 +40,7 @@ class ResidualNorm(Op):
 
     @classmethod
     def obstacle(cls, options: ResidualNormOptions, inputs: ResidualNormInputs) -> str | None:
-        *leading, width = inputs.x.shape
-        if options.compute_dtype not in FLOAT_DTYPES:
-            return f"the kernels take {', '.join(FLOAT_DTYPES)}"
-        if not 0 < width <= MAX_WIDTH or math.prod(leading) > MAX_ROWS:
-            return f"the kernels take up to {MAX_ROWS} rows of width 1 to {MAX_WIDTH}"
-        return None
+        return rows_obstacle(options.compute_dtype, inputs.x.shape)
 
     @staticmethod
     def needs_seed(options: ResidualNormOptions) -> bool:
@@ -77,7 +71,7 @@ class ResidualNorm(Op):
 
     def forward(self, keep: bool) -> tuple[Slot, ResidualNormSaved | None]:
         plan, inputs = self.plan, self.inputs
-        out, *saved = (plan.empty(*layout) for layout in filter(None, self.layouts()[: None if keep else 1]))
+        out, *saved = self.allocate(keep)
         residual = (inputs.bias, inputs.residual, self.options.dropout, inputs.seed)
         self.kernels.norm_forward(plan, self._rows, inputs.x, out, self._norm, *residual, *saved)
         return out, ResidualNormSaved(*saved) if keep else None

@@ -164,7 +164,9 @@ def fused_layer(host, case, arrays):
     chain, linked = link(tensors["x"], None, stages)
     results = run_forward(host, chain, linked, True)
     needed = tuple(tensor not in (None, tensors["key_mask"]) for tensor in linked)
-    grads = run_backward(host, chain, kept_for_backward(chain, linked, results), tensors["upstream"], needed)
+    grads = run_backward(
+        host, chain, kept_for_backward(chain, linked, results), [tensors["upstream"]], needed
+    )
     found = zip(("output", *names), (results[0], *filter(None, grads)), strict=True)
     return {name: tensor.values for name, tensor in found}
 
