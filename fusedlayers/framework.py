@@ -2,15 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fusedlayers.dispatch import Call
-from fusedlayers.host import Tensor
+from fusedlayers.host import DType, Tensor
 from fusedlayers.ops.chain import Move, Stage
 from fusedlayers.ops.op import Op
 
 
 class Framework(ABC):
+    float32: DType
+
     # The autograd bridge.
 
     @abstractmethod
@@ -24,7 +27,37 @@ class Framework(ABC):
         """Run the stages' kernels in turn. `move` may wait for the GPU, so ask it as late as possible."""
 
     @abstractmethod
-    def dtype_name(self, x: Tensor) -> str: ...
+    def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
+        """The op's result or results from its kernels, or None if the caller should run its portable form."""
+
+    @abstractmethod
+    def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
+        """Note that `op` runs `portable` for want of a kernel. Raises if only kernel back ends are named."""
+
+    @abstractmethod
+    def dtype_name(self, x: Tensor) -> str:
+        """Empty for a dtype that no kernel reads."""
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def device(self, x: Tensor) -> str:
+        """Empty in a static graph."""
+
+    @abstractmethod
+    def wants_gradient(self, x: Tensor | None) -> bool: ...
+
+    @abstractmethod
+    def holds_host_values(self, x: Tensor) -> bool:
+        """Whether `x` can be read with no wait for a device and no harm to a trace."""
+
+    @abstractmethod
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        """The dtype of matrix products on the device of `x`, if autocast is on."""
+
+    @abstractmethod
+    def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]: ...
 
     @abstractmethod
     def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
@@ -38,7 +71,26 @@ class Framework(ABC):
     def records_gradients(self) -> bool: ...
 
     # Array functions for the portable path. Tensors also need operators, slicing, `reshape`, `sum`,
-    # `cumsum`, `any` and `tolist`.
+    # `cumsum`, `any`, `tolist` and the other methods that `fusedlayers.functional` calls.
+
+    @abstractmethod
+    def cast(self, x: Tensor, dtype: DType) -> Tensor: ...
+
+    def widened(self, x: Tensor) -> Tensor:
+        """In float32, unless it is float64."""
+        return self.cast(x, self.float32) if self.dtype_name(x) else x
+
+    @abstractmethod
+    def scalar(self, value: float, like: Tensor) -> Tensor:
+        """A float32 tensor with no axes, made on the device of `like` without waiting for it."""
+
+    @abstractmethod
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        """In the dtype and on the device of `like`."""
+
+    @abstractmethod
+    def log_softmax(self, x: Tensor) -> Tensor:
+        """Along the last axis."""
 
     @abstractmethod
     def to_int32(self, x: Tensor) -> Tensor: ...

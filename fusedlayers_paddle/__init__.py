@@ -4,13 +4,18 @@ from fusedlayers.adapters import missing_framework
 from fusedlayers_paddle.version import why_paddle_is_unusable
 
 __all__ = [
+    "AdaLayerNormZero",
     "FusedBiasDropoutResidualLayerNorm",
+    "FusedCrossEntropyLoss",
     "FusedFeedForward",
+    "FusedLinearCrossEntropyLoss",
     "FusedMultiHeadAttention",
     "FusedTransformerEncoder",
     "FusedTransformerEncoderLayer",
+    "HyperConnection",
     "explain",
     "export_checkpoint",
+    "functional",
     "load_checkpoint",
     "patch_model",
     "unpatch_model",
@@ -19,6 +24,8 @@ __all__ = [
 if _problem := why_paddle_is_unusable():
     __getattr__ = missing_framework(__all__, _problem)
 else:
+    from fusedlayers_paddle import functional
+    from fusedlayers_paddle.ada_norm import AdaLayerNormZero
     from fusedlayers_paddle.checkpoints import export_checkpoint, load_checkpoint
     from fusedlayers_paddle.encoder import FusedTransformerEncoder
     from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
@@ -28,4 +35,6 @@ else:
         FusedFeedForward,
         FusedMultiHeadAttention,
     )
+    from fusedlayers_paddle.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
+    from fusedlayers_paddle.mhc import HyperConnection
     from fusedlayers_paddle.patch import patch_model, unpatch_model

@@ -1,6 +1,7 @@
 """The core's `Framework` for Paddle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
@@ -9,21 +10,55 @@ from paddle import Tensor
 
 from fusedlayers import packing
 from fusedlayers.framework import Framework
+from fusedlayers.host import DType
+from fusedlayers.ops.op import Op
 from fusedlayers.ops.packing import plan_index
 from fusedlayers.packing import Packing
 from fusedlayers.plan import execute
 from fusedlayers_paddle import bridge
 from fusedlayers_paddle.host import DTYPE_NAMES, contiguous, host_for
 from fusedlayers_paddle.layer_inputs import core_masks, widens_batch
+from fusedlayers_paddle.precision import autocast_off, block_dtypes
 
 
 class PaddleFramework(Framework):
+    float32 = paddle.float32
     choose = staticmethod(bridge.choose)
     record_portable = staticmethod(bridge.record_portable)
     run = staticmethod(bridge.run)
 
+    def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
+        if paddle.in_dynamic_mode():
+            return bridge.run_fused(op, options, inputs)
+        bridge.record_portable(op.name, bridge.STATIC_GRAPH)
+        return None
+
+    def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
+        reason = bridge.fall_back(op, obstacle) if paddle.in_dynamic_mode() else bridge.STATIC_GRAPH
+        bridge.record_portable(op.name, reason)
+
     def dtype_name(self, x: Tensor) -> str:
         return DTYPE_NAMES.get(x.dtype, "")
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor | paddle.pir.Value)
+
+    def device(self, x: Tensor) -> str:
+        if not paddle.in_dynamic_mode():
+            return ""
+        return "cpu" if x.place.is_cpu_place() else str(x.place)
+
+    def wants_gradient(self, x: Tensor | None) -> bool:
+        return x is not None and not x.stop_gradient and paddle.is_grad_enabled()
+
+    def holds_host_values(self, x: Tensor) -> bool:
+        return self.device(x) == "cpu"
+
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        return block_dtypes(x, norm_first=True)[0] if paddle.is_autocast_enabled() else None
+
+    def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]:
+        return autocast_off()
 
     def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
         host: Any = host_for(key_mask)
@@ -34,6 +69,18 @@ class PaddleFramework(Framework):
 
     def records_gradients(self) -> bool:
         return paddle.is_grad_enabled()
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return x.astype(dtype)
+
+    def scalar(self, value: float, like: Tensor) -> Tensor:
+        return paddle.full([], value, "float32", device=like.place if paddle.in_dynamic_mode() else None)
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return paddle.arange(count, dtype=like.dtype, device=like.place if paddle.in_dynamic_mode() else None)
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        return x - paddle.logsumexp(x, -1, keepdim=True)  # its own clips at -64 on the CPU
 
     def to_int32(self, x: Tensor) -> Tensor:
         return x.astype("int32")
@@ -69,6 +116,12 @@ class PaddleFramework(Framework):
 
 
 PADDLE = PaddleFramework()
+
+
+@bridge.untranslated
+def call_core(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function of `fusedlayers.functional`, which `to_static` must not translate."""
+    return function(PADDLE, *arguments)
 
 
 def plan_packing(x: Tensor, mask: Tensor | None) -> Packing | None:

@@ -11,7 +11,7 @@ from fusedlayers.host import FLOAT_DTYPES
 from fusedlayers_paddle.host import DTYPE_NAMES
 
 
-def _kept_in_float32(op: str) -> bool:
+def kept_in_float32(op: str) -> bool:
     _, black_list = _dygraph_tracer()._get_amp_op_list()
     return op in black_list
 
@@ -21,8 +21,8 @@ def block_dtypes(x: Tensor, norm_first: bool) -> tuple[str, str]:
     name = DTYPE_NAMES.get(x.dtype, "")
     if not paddle.is_autocast_enabled() or name not in FLOAT_DTYPES:
         return name, name
-    compute = "float32" if _kept_in_float32("matmul_v2") else paddle.get_autocast_dtype()
-    ends_in_float32_norm = not norm_first and _kept_in_float32("layer_norm")  # as at level O1
+    compute = "float32" if kept_in_float32("matmul_v2") else paddle.get_autocast_dtype()
+    ends_in_float32_norm = not norm_first and kept_in_float32("layer_norm")  # as at level O1
     return compute, "float32" if ends_in_float32_norm or name != compute else name
 
 

@@ -3,17 +3,26 @@
 from fusedlayers.adapters import framework_installed, missing_framework
 
 __all__ = [
+    "AdaLayerNormZero",
+    "FusedCrossEntropyLoss",
+    "FusedLinearCrossEntropyLoss",
     "FusedTransformerEncoder",
     "FusedTransformerEncoderLayer",
+    "HyperConnection",
     "explain",
+    "functional",
     "patch_model",
     "unpatch_model",
 ]
 
 if framework_installed("torch"):
+    from fusedlayers_torch import functional
+    from fusedlayers_torch.ada_norm import AdaLayerNormZero
     from fusedlayers_torch.encoder import FusedTransformerEncoder
     from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
     from fusedlayers_torch.explain import explain
+    from fusedlayers_torch.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
+    from fusedlayers_torch.mhc import HyperConnection
     from fusedlayers_torch.patch import patch_model, unpatch_model
 else:
     __getattr__ = missing_framework(__all__, "fusedlayers_torch needs PyTorch: pip install 'torch>=2.11'")

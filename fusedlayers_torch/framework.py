@@ -1,6 +1,8 @@
 """The core's `Framework` for torch."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +16,35 @@ from fusedlayers_torch.host import DTYPE_NAMES, host_for
 
 
 class TorchFramework(Framework):
+    float32 = torch.float32
     choose = staticmethod(bridge.choose)
     record_portable = staticmethod(bridge.record_portable)
     run = staticmethod(bridge.run)
+    run_op = staticmethod(bridge.run_op)
+    fall_back = staticmethod(bridge.fall_back)
 
     def dtype_name(self, x: Tensor) -> str:
         return DTYPE_NAMES.get(x.dtype, "")
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def device(self, x: Tensor) -> str:
+        return str(x.device)
+
+    def wants_gradient(self, x: Tensor | None) -> bool:
+        return x is not None and x.requires_grad and torch.is_grad_enabled()
+
+    def holds_host_values(self, x: Tensor) -> bool:
+        return x.is_cpu and not bridge.is_traced() and bridge.transform_in_progress(x) is None
+
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        kind = x.device.type
+        enabled = not x.is_meta and torch.is_autocast_enabled(kind)
+        return DTYPE_NAMES[torch.get_autocast_dtype(kind)] if enabled else None
+
+    def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]:
+        return torch.autocast(x.device.type, enabled=False) if self.autocast_dtype(x) else nullcontext()
 
     def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
         if bridge.is_traced():
@@ -33,6 +58,18 @@ class TorchFramework(Framework):
 
     def records_gradients(self) -> bool:
         return torch.is_grad_enabled()
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype)
+
+    def scalar(self, value: float, like: Tensor) -> Tensor:
+        return torch.full((), value, dtype=torch.float32, device=like.device)
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return torch.arange(count, dtype=like.dtype, device=like.device)
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        return x.log_softmax(-1)
 
     def to_int32(self, x: Tensor) -> Tensor:
         return x.int()

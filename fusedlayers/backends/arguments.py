@@ -48,3 +48,73 @@ class Attention(NamedTuple):
     mask: Slot | None  # broadcasts to [batch, heads, length, length]; additive, or True where hidden
     key_bias: Slot | None = None  # these two come from scan_key_mask
     key_extents: Slot | None = None
+
+
+class Modulation(NamedTuple):
+    """One of AdaLN's scale, shift and gate, seen as [samples, tokens, width] with contiguous rows."""
+
+    values: Slot
+    per_token: bool  # otherwise a sample's tokens share one row
+    sample_stride: int
+    token_stride: int
+
+
+class AdaNorm(NamedTuple):
+    samples: int
+    tokens: int  # in each sample
+    scale: Modulation
+    shift: Modulation
+    gate: Modulation | None
+    eps: float
+    scale_offset: float
+
+
+class Streams(NamedTuple):
+    """The shape of mHC's residual streams."""
+
+    tokens: int
+    n: int
+    width: int
+
+    @property
+    def weights(self) -> int:
+        """A token's mixing weights: n for the layer's input, n for its output, then an n by n matrix."""
+        return self.n * (self.n + 2)
+
+
+class Mixing(NamedTuple):
+    """How a token's projection becomes its mixing weights."""
+
+    bias: Slot
+    alphas: tuple[Slot | None, ...]  # pre, post, res
+    fixed_alphas: tuple[float, ...]  # used where `alphas` has None
+    repeat: int
+    eps: float
+    tileops: bool  # the convention, if not DeepSeek's
+    norm_eps: float  # added to the mean square, or with `tileops` to its root
+
+
+class Targets(NamedTuple):
+    """What each row of logits is scored against."""
+
+    labels: Slot
+    class_weight: Slot | None
+    ignored: tuple[int, int]  # the lowest and highest label that is ignored
+    smoothing: float
+    smooths_per_class: bool  # the uniform part takes each class's weight, rather than the label's
+
+
+class Mean(NamedTuple):
+    """What a loss's sum is divided by: `n_valid`, or else the labels' total weight."""
+
+    n_valid: Slot | None
+    counts_ignored: bool  # without class weights, ignored labels count too
+    empty_is_zero: bool  # a divisor of zero is replaced by one
+
+
+class Chunk(NamedTuple):
+    """Some of the rows whose labels count: `order[first : first + live]`."""
+
+    order: Slot
+    first: int
+    live: Slot  # on the device

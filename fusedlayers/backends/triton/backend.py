@@ -1,10 +1,19 @@
 """The Triton back end: the launchers that ops call, and what it cannot run."""
 
 from fusedlayers.backends.triton import interpreter
+from fusedlayers.backends.triton.ada_norm import ada_norm_backward, ada_norm_forward
 from fusedlayers.backends.triton.attention_backward import attention_backward
 from fusedlayers.backends.triton.attention_forward import attention_forward
 from fusedlayers.backends.triton.attention_masks import mask_gradient, scan_key_mask
+from fusedlayers.backends.triton.chunks import (
+    add_column_sums_of_chunk,
+    add_product_over_chunk,
+    gather_chunk,
+    scatter_chunk,
+)
+from fusedlayers.backends.triton.cross_entropy import score_rows
 from fusedlayers.backends.triton.joining import join_parts
+from fusedlayers.backends.triton.labels import counted_rows, reduce_losses
 from fusedlayers.backends.triton.linear import (
     activated_linear,
     activated_linear_backward,
@@ -12,29 +21,59 @@ from fusedlayers.backends.triton.linear import (
     linear_added_to,
     weight_gradient,
 )
+from fusedlayers.backends.triton.mhc_projection import phi_gradient, project_streams
+from fusedlayers.backends.triton.mhc_streams import (
+    add_to_streams,
+    add_to_streams_backward,
+    mix_streams,
+    mixing_weights_gradient,
+    streams_gradient,
+)
+from fusedlayers.backends.triton.mhc_weights import mixing_weights, mixing_weights_backward
 from fusedlayers.backends.triton.norm import norm_backward, norm_forward
 from fusedlayers.backends.triton.packing import index_tokens, move_tokens
+from fusedlayers.backends.triton.resizing import resized
 from fusedlayers.backends.triton.rotary import rotate
-from fusedlayers.backends.triton.sums import finish_sums
+from fusedlayers.backends.triton.sums import finish_sums, sum_partials
 from fusedlayers.host import Chip
 
 __all__ = [
     "activated_linear",
     "activated_linear_backward",
+    "ada_norm_backward",
+    "ada_norm_forward",
+    "add_column_sums_of_chunk",
+    "add_product_over_chunk",
+    "add_to_streams",
+    "add_to_streams_backward",
     "attention_backward",
     "attention_forward",
+    "counted_rows",
     "finish_sums",
+    "gather_chunk",
     "index_tokens",
     "join_parts",
     "linear",
     "linear_added_to",
     "mask_gradient",
+    "mix_streams",
+    "mixing_weights",
+    "mixing_weights_backward",
+    "mixing_weights_gradient",
     "move_tokens",
     "norm_backward",
     "norm_forward",
+    "phi_gradient",
+    "project_streams",
+    "reduce_losses",
     "refusal",
+    "resized",
     "rotate",
     "scan_key_mask",
+    "scatter_chunk",
+    "score_rows",
+    "streams_gradient",
+    "sum_partials",
     "weight_gradient",
 ]
 

@@ -46,7 +46,7 @@ class _ProductSpec(ActivationSpec):
 
 
 @triton.jit
-def _load(
+def load_block(
     matrix: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -79,12 +79,12 @@ def _halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _column_slices(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
+def column_slices(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
     if count == 1:
         slices = (tile,)
     else:
         left, right = _halves(tile)
-        slices = _column_slices(left, count // 2) + _column_slices(right, count // 2)
+        slices = column_slices(left, count // 2) + column_slices(right, count // 2)
     return slices
 
 
@@ -95,13 +95,13 @@ def _accumulate(
     total = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     for step in range(0, (spec.depth + spec.block_depth - 1) // spec.block_depth):
         k = step * spec.block_depth
-        a = _load(x, row, k, rows, spec.depth, spec.block_rows, spec.block_depth, spec.tma)
+        a = load_block(x, row, k, rows, spec.depth, spec.block_rows, spec.block_depth, spec.tma)
         if spec.transposed:
-            b = _load(
+            b = load_block(
                 weight, column, k, spec.columns, spec.depth, spec.block_columns, spec.block_depth, spec.tma
             ).T
         else:
-            b = _load(
+            b = load_block(
                 weight, k, column, spec.depth, spec.columns, spec.block_depth, spec.block_columns, spec.tma
             )
         total = dot(a, b, total, spec)
@@ -139,7 +139,7 @@ def _product_kernel(
         band = first_band + index % (8 * across) % bands
         row = band * spec.block_rows
         first_column = index % (8 * across) // bands * spec.block_columns
-        slices = _column_slices(_accumulate(x, weight, row, first_column, rows, spec), spec.slices)
+        slices = column_slices(_accumulate(x, weight, row, first_column, rows, spec), spec.slices)
 
         for part in tl.static_range(spec.slices):
             tile = slices[part]
@@ -147,7 +147,9 @@ def _product_kernel(
             if seed is not None:
                 factor = dropout_scales(keys, row, column, tile, threshold, keep_scale, spec.ptx)
             if spec.backward:
-                saved = _load(projected, row, column, rows, spec.columns, spec.block_rows, width, spec.tma)
+                saved = load_block(
+                    projected, row, column, rows, spec.columns, spec.block_rows, width, spec.tma
+                )
                 value, slope = activate(saved.to(tl.float32), spec)
                 tile *= slope
                 if seed is not None:
@@ -161,7 +163,7 @@ def _product_kernel(
                 if bias is not None:
                     tile += load_vector(bias, column, spec.columns, width)
                 if addend is not None:
-                    tile += _load(
+                    tile += load_block(
                         addend, row, column, rows, spec.columns, spec.block_rows, width, spec.tma
                     ).to(tl.float32)
                 if projected is not None:

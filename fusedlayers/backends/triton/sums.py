@@ -1,12 +1,13 @@
-"""Finishes bias and norm gradients from the fp32 partial sums that backward kernels leave."""
+"""Finishes gradients from the fp32 partial sums that backward kernels leave."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums
 from fusedlayers.plan import Planner, Slot
 
@@ -65,3 +66,35 @@ def finish_sums(plan: Planner, partials: Slot, parameters: Sequence[Slot | None]
     programs = spec.parts * cdiv(spec.width, spec.block_columns)
     _sum_rows_kernel.launch(plan, programs, (partials, *grads, None, None)[:4], (rows,), spec)
     return grads
+
+
+@dataclass(frozen=True)
+class _PartialsSpec(Spec):
+    width: int
+    block_columns: int
+    block_rows: int
+
+
+@Kernel
+def _sum_partials_kernel(
+    partials: tl.tensor, out: tl.tensor, parts: tl.int32, vectors: tl.int64, spec: tl.constexpr
+) -> None:
+    size = vectors * spec.width
+    column = tl.program_id(0).to(tl.int64) * spec.block_columns + tl.arange(0, spec.block_columns)
+    total = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
+    for first in range(0, parts, spec.block_rows):
+        part = (first + tl.arange(0, spec.block_rows)[:, None]).to(tl.int64)
+        inside = (part < parts) & (column[None, :] < size)
+        total += tl.load(partials + part * size + column[None, :], inside, other=0.0)
+    tl.store(out + column, tl.sum(total, 0).to(out.dtype.element_ty), column < size)
+
+
+def sum_partials(plan: Planner, partials: Slot, like: Slot) -> Slot:
+    """A gradient for `like`, from fp32 `partials` that hold any number of arrays of its size."""
+    size, width = math.prod(like.shape), like.shape[-1] if like.shape else 1
+    columns = 128 if len(like.shape) > 1 and width > 1 else min(32, next_power_of_2(width))
+    spec = _PartialsSpec(width, columns, 2048 // columns, warps=4)
+    out = plan.empty(like.shape, like.dtype)
+    scalars = (math.prod(partials.shape) // max(1, size), size // width)
+    _sum_partials_kernel.launch(plan, cdiv(size, columns), (partials, out), scalars, spec)
+    return out

@@ -90,7 +90,7 @@ def dot_precision(plan: Planner, dtype: object) -> str:
 
 @triton.jit
 def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    # Slot cores drop the low 13 bits, which would bias every product toward zero.
+    # Tensor cores drop the low 13 bits, which would bias every product toward zero.
     rounded = (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)
     return tl.where(tl.abs(x) < 3e38, rounded, x)
 
@@ -102,7 +102,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> tl.
     if spec.precision == "tf32":
         a, b = _round_to_tf32(a), _round_to_tf32(b)
     if spec.precision == "tf32x3" and total is not None:
-        # Slot cores truncate as they accumulate, and over a long sum that shows in fp32.
+        # Tensor cores truncate as they accumulate, and over a long sum that shows in fp32.
         result = tl.fma(tl.dot(a, b, input_precision="tf32x3"), 1.0, total)
     else:
         result = tl.dot(a, b, total, input_precision=spec.precision)

@@ -1,0 +1,1 @@
+"""Each stand-alone op as both adapters offer it: argument checks, the kernels, and the portable formula."""

@@ -1,0 +1,174 @@
+"""The two halves of a manifold-constrained hyper-connection (arXiv 2512.24880), around a sublayer."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from fusedlayers.backends.arguments import Mixing, Streams
+from fusedlayers.host import Tensor
+from fusedlayers.ops.op import Grads, Layout, NothingSaved, Op, rows_obstacle
+from fusedlayers.plan import Slot
+
+STREAM_COUNTS = range(2, 9)
+NORM_EPS = {"deepseek": 1e-6, "tileops": 1e-4}  # by convention
+ALPHAS = ("alpha_pre", "alpha_post", "alpha_res")
+
+
+class MhcPreOptions(NamedTuple):
+    compute_dtype: str
+    n: int
+    repeat: int
+    eps: float
+    convention: str
+    # Used where the input of the same name is None.
+    alpha_pre: float
+    alpha_post: float
+    alpha_res: float
+
+
+class MhcPreInputs(NamedTuple):
+    x: Tensor  # [..., n, width] or [..., n * width]
+    phi: Tensor  # [n * width, 2n + n * n]
+    b: Tensor
+    alpha_pre: Tensor | None
+    alpha_post: Tensor | None
+    alpha_res: Tensor | None
+
+
+class MhcPreSaved(NamedTuple):
+    weights: Tensor
+    projected: Tensor
+
+
+def _obstacle(dtype: str, n: int, layer_shape: Sequence[int]) -> str | None:
+    if not STREAM_COUNTS[0] <= n <= STREAM_COUNTS[-1]:
+        return f"the kernels take {STREAM_COUNTS[0]} to {STREAM_COUNTS[-1]} streams"
+    return rows_obstacle(dtype, layer_shape)
+
+
+def _layer_shape(inputs: MhcPreInputs, n: int) -> tuple[int, ...]:
+    shape, depth = tuple(inputs.x.shape), inputs.phi.shape[0]
+    return (*shape[: -1 if shape[-1] == depth else -2], depth // n)
+
+
+class MhcPre(Op):
+    """Returns the mixed streams, the sublayer's input, and the weights for its output."""
+
+    name = "mhc_pre"
+    Options = MhcPreOptions
+    Inputs = MhcPreInputs
+    Saved = MhcPreSaved
+    results = 3
+
+    @classmethod
+    def obstacle(cls, options: MhcPreOptions, inputs: MhcPreInputs) -> str | None:
+        return _obstacle(options.compute_dtype, options.n, _layer_shape(inputs, options.n))
+
+    @property
+    def _streams(self) -> Streams:
+        *leading, width = _layer_shape(self.inputs, self.options.n)
+        return Streams(math.prod(leading), self.options.n, width)
+
+    @property
+    def _mixing(self) -> Mixing:
+        _, _, repeat, eps, convention, *fixed = self.options
+        learned = tuple(self.inputs[-3:])
+        return Mixing(
+            self.inputs.b, learned, tuple(fixed), repeat, eps, convention == "tileops", NORM_EPS[convention]
+        )
+
+    def layouts(self) -> list[Layout | None]:
+        x, streams, float32 = self.inputs.x, self._streams, self.plan.float32
+        layer_shape = _layer_shape(self.inputs, streams.n)
+        return [
+            (tuple(x.shape), x.dtype),
+            (layer_shape, x.dtype),
+            ((*layer_shape[:-1], streams.n), float32),
+            ((streams.tokens, streams.weights), float32),
+            ((streams.tokens, streams.weights + 1), float32),
+        ]
+
+    def forward(self, keep: bool) -> tuple[tuple[Slot, ...], MhcPreSaved | None]:
+        kernels, plan, x, streams = self.kernels, self.plan, self.inputs.x, self._streams
+        partials = kernels.project_streams(plan, streams, x, self.inputs.phi)
+        x_res, x_layer, h_post, weights, projected = self.allocate(True)
+        kernels.mixing_weights(plan, streams, self._mixing, partials, weights, h_post, projected)
+        kernels.mix_streams(plan, streams, x, weights, x_res, x_layer)
+        return (x_res, x_layer, h_post), MhcPreSaved(weights, projected) if keep else None
+
+    def backward(self, grad_out: tuple[Slot, ...], saved: MhcPreSaved, wanted: Collection[str]) -> Grads:
+        kernels, plan, inputs, streams = self.kernels, self.plan, self.inputs, self._streams
+        grad_res, grad_layer, grad_h_post = grad_out
+        grad_weights = kernels.mixing_weights_gradient(plan, streams, inputs.x, grad_res, grad_layer)
+        small = ("b", *ALPHAS)
+        grad_projected, sums = kernels.mixing_weights_backward(
+            plan,
+            streams,
+            self._mixing,
+            saved.projected,
+            grad_weights,
+            grad_h_post,
+            [name in wanted for name in small],
+        )
+        grads: Grads = {}
+        if "x" in wanted:
+            grads["x"] = kernels.streams_gradient(
+                plan, streams, inputs.x, inputs.phi, saved.weights, grad_res, grad_layer, grad_projected
+            )
+        partials = dict(zip(small, sums, strict=True))
+        partials["phi"] = (
+            kernels.phi_gradient(plan, streams, inputs.x, grad_projected) if "phi" in wanted else None
+        )
+        for name, parts in partials.items():
+            if parts is not None:
+                grads[name] = kernels.sum_partials(plan, parts, getattr(inputs, name))
+        return grads
+
+
+class MhcPostOptions(NamedTuple):
+    compute_dtype: str
+
+
+class MhcPostInputs(NamedTuple):
+    x: Tensor  # the mixed streams
+    layer_out: Tensor  # [..., width]
+    h_post: Tensor  # [..., n]
+
+
+class MhcPost(Op):
+    """Adds the sublayer's output to each mixed stream, by its weight."""
+
+    name = "mhc_post"
+    Options = MhcPostOptions
+    Inputs = MhcPostInputs
+    Saved = NothingSaved
+    backward_reads_x = False
+
+    @classmethod
+    def obstacle(cls, options: MhcPostOptions, inputs: MhcPostInputs) -> str | None:
+        return _obstacle(options.compute_dtype, inputs.h_post.shape[-1], inputs.layer_out.shape)
+
+    @property
+    def _streams(self) -> Streams:
+        *leading, width = self.inputs.layer_out.shape
+        return Streams(math.prod(leading), self.inputs.h_post.shape[-1], width)
+
+    def layouts(self) -> list[Layout | None]:
+        return [(tuple(self.inputs.x.shape), self.inputs.x.dtype)]
+
+    def forward(self, keep: bool) -> tuple[Slot, Any]:
+        (out,) = self.allocate(keep)
+        self.kernels.add_to_streams(self.plan, self._streams, *self.inputs, out)
+        return out, ()
+
+    def backward(self, grad_out: Slot, saved: Any, wanted: Collection[str]) -> Grads:
+        _, layer_out, h_post = self.inputs
+        grads: Grads = {
+            name: self.plan.empty(like.shape, like.dtype) if name in wanted else None
+            for name, like in (("layer_out", layer_out), ("h_post", h_post))
+        }
+        if any(grads.values()):
+            self.kernels.add_to_streams_backward(
+                self.plan, self._streams, grad_out, layer_out, h_post, *grads.values()
+            )
+        return grads | {"x": grad_out}

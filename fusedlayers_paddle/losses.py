@@ -1,0 +1,225 @@
+"""The cross-entropy losses for Paddle, with the conventions of Paddle's own."""
+
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor, nn
+
+from fusedlayers.functional import cross_entropy as core
+from fusedlayers.functional.checks import ArgumentError, Checks
+from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
+from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
+from fusedlayers_paddle import bridge, children
+from fusedlayers_paddle.framework import PADDLE, call_core
+from fusedlayers_paddle.precision import kept_in_float32
+
+_IGNORED_BY_DEFAULT = -100
+
+
+def _options(
+    dtype: str, weight: Tensor | None, reduction: str, ignore_index: int, smoothing: float
+) -> LossOptions:
+    widened = paddle.is_autocast_enabled() and kept_in_float32("cross_entropy_with_softmax")
+    result = "float32" if widened else PADDLE.dtype_name(weight) if PADDLE.is_tensor(weight) else dtype
+    by_count = ignore_index >= 0 or weight is not None  # otherwise Paddle takes a plain mean of all rows
+    return LossOptions(
+        dtype, result, reduction, int(ignore_index), float(smoothing), False, not by_count, empty_is_zero=True
+    )
+
+
+def _smoothing_obstacle(options: LossOptions) -> str | None:
+    smooths_ignored = options.smoothing and options.ignore_index >= 0
+    return "Paddle does not ignore a class when it smooths labels" if smooths_ignored else None
+
+
+def _smoothed(weight: Any, smoothing: float) -> Tensor | None:
+    """Paddle weighs a whole row by the weights' mean under its smoothed label."""
+    if not (smoothing and PADDLE.is_tensor(weight)):
+        return weight
+    wide = PADDLE.widened(weight)
+    return (1 - smoothing) * wide + smoothing * wide.mean()
+
+
+def _stock_loss(
+    logits: Tensor,
+    label: Tensor,
+    weight: Tensor | None,
+    n_valid: Tensor | None,
+    options: LossOptions,
+    *more: Any,
+) -> Tensor:
+    def stock(reduction: Any) -> Tensor:
+        soft_label, axis, use_softmax = more or (label.is_floating_point(), -1, True)
+        return F.cross_entropy(
+            logits,
+            label,
+            weight,
+            options.ignore_index,
+            reduction,
+            soft_label,
+            axis,
+            use_softmax,
+            options.smoothing,
+        )
+
+    return core.stock_loss(PADDLE, stock, options, n_valid)
+
+
+def _shaped_as_stock(loss: Tensor, options: LossOptions, keeps_axis: bool, axis: int = -1) -> Tensor:
+    return loss.unsqueeze(axis) if options.reduction == "none" and (keeps_axis or options.smoothing) else loss
+
+
+def cross_entropy(
+    input: Tensor,
+    label: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = _IGNORED_BY_DEFAULT,
+    reduction: str = "mean",
+    soft_label: bool = False,
+    axis: int = -1,
+    use_softmax: bool = True,
+    label_smoothing: float = 0.0,
+    name: str | None = None,
+    *,
+    target: Tensor | None = None,
+    n_valid: Tensor | float | None = None,
+) -> Tensor:
+    """`paddle.nn.functional.cross_entropy`. `n_valid` replaces the divisor of the mean."""
+    if label is not None and target is not None:
+        raise ArgumentError("target is another name for label: give only one")
+    settings = (reduction, ignore_index, label_smoothing)
+    label = target if label is None else label
+    return _cross_entropy(input, label, weight, n_valid, settings, soft_label, axis, use_softmax)
+
+
+@bridge.untranslated
+def _cross_entropy(
+    input: Tensor,
+    label: Tensor,
+    weight: Tensor | None,
+    n_valid: Tensor | float | None,
+    settings: tuple[str, int, float],
+    soft_label: bool,
+    axis: int,
+    use_softmax: bool,
+) -> Tensor:
+    checks = Checks(PADDLE, "input", input)
+    count = core.check_call(checks, "label", label, *settings, n_valid)
+    if not -input.ndim <= axis < input.ndim:
+        raise ArgumentError(f"axis must be an axis of input, which has {input.ndim}, but is {axis}")
+    options = _options(PADDLE.dtype_name(input), weight, *settings)
+    is_last, keeps_axis = axis % input.ndim == input.ndim - 1, label.ndim == input.ndim
+    obstacle = _smoothing_obstacle(options)
+    if soft_label or not use_softmax:
+        obstacle = "soft_label is on" if soft_label else "use_softmax is off"
+    elif options.smoothing and (keeps_axis or not is_last):
+        obstacle = "Paddle smooths class labels only on the last axis, and without an axis for them"
+    if not core.falls_back(checks, CrossEntropy, label, weight, obstacle):
+        rows = input if is_last else input.moveaxis(axis, -1)
+        labels = label.squeeze(axis) if keeps_axis else label
+        inputs = CrossEntropyInputs(rows, labels, _smoothed(weight, options.smoothing), count)
+        loss = core.cross_entropy(checks, "label", options, inputs)
+        if loss is not None:
+            return _shaped_as_stock(loss, options, keeps_axis, axis)
+    return _stock_loss(input, label, weight, count, options, soft_label, axis, use_softmax)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    transpose_weight: bool = False,
+    n_valid: Tensor | float | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without holding all logits.
+
+    `linear_weight` is [width, classes], or with `transpose_weight` [classes, width], as a tied embedding is.
+    """
+    settings = (reduction, _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index, label_smoothing)
+    inputs = LinearLossInputs(input, linear_weight, linear_bias, target, weight, n_valid)
+    return _linear_cross_entropy(tuple(inputs), settings, transpose_weight)
+
+
+@bridge.untranslated
+def _linear_cross_entropy(
+    tensors: tuple[Any, ...], settings: tuple[str, int, float], transposed: bool
+) -> Tensor:
+    input, linear_weight, bias, target, weight, n_valid = tensors
+    checks = Checks(PADDLE, "input", input)
+    count = core.check_call(checks, "target", target, *settings, n_valid)
+    dtype = PADDLE.autocast_dtype(input) or PADDLE.dtype_name(input)
+    options = _options(dtype, weight, *settings)._replace(weights_out_in=bool(transposed))
+    if not core.falls_back(checks, LinearCrossEntropy, target, weight, _smoothing_obstacle(options)):
+        keeps_axis = target.ndim == input.ndim and not options.smoothing
+        labels = target.squeeze(-1) if keeps_axis else target
+        inputs = LinearLossInputs(
+            input, linear_weight, bias, labels, _smoothed(weight, options.smoothing), count
+        )
+        loss = core.linear_cross_entropy(checks, options, inputs)
+        if loss is not None:
+            return _shaped_as_stock(loss, options, keeps_axis)
+    logits = paddle.matmul(input, linear_weight, transpose_y=transposed)
+    return _stock_loss(logits if bias is None else logits + bias, target, weight, count, options)
+
+
+def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The losses' sum over `n_valid`, and its gradient, outside autograd. Negative labels are ignored."""
+    return call_core(core.cross_entropy_with_grad, logits, labels, n_valid)
+
+
+class FusedCrossEntropyLoss(nn.CrossEntropyLoss):
+    """`nn.CrossEntropyLoss` on the fused kernels."""
+
+    def forward(
+        self,
+        input: Tensor,
+        label: Tensor | None = None,
+        target: Tensor | None = None,
+        n_valid: Tensor | float | None = None,
+    ) -> Tensor:
+        stock = (self.weight, self.ignore_index, self.reduction, self.soft_label, self.axis, self.use_softmax)
+        return cross_entropy(input, label, *stock, self.label_smoothing, target=target, n_valid=n_valid)
+
+
+class FusedLinearCrossEntropyLoss(nn.Layer):
+    """Holds the output projection as `linear`, and the class weights as the buffer `weight`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.ignore_index = _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index
+        self.reduction, self.label_smoothing = reduction, label_smoothing
+        core.check_settings(reduction, self.ignore_index, label_smoothing)
+        if weight is not None:
+            Checks(PADDLE, "weight", weight).shape("weight", weight, (num_classes,))
+        self.register_buffer("weight", weight)  # type: ignore[arg-type]
+        self.linear = nn.Linear(in_features, num_classes, bias_attr=None if bias else False)
+
+    def forward(self, input: Tensor, target: Tensor, n_valid: Tensor | float | None = None) -> Tensor:
+        return self._dispatch(input, target, n_valid)
+
+    @bridge.untranslated
+    def _dispatch(self, input: Tensor, target: Tensor, n_valid: Tensor | float | None) -> Tensor:
+        settings = (self.reduction, self.ignore_index, self.label_smoothing)
+        if change := children.changed(self, "linear", nn.Linear):
+            PADDLE.record_portable(LinearCrossEntropy.name, change)
+            soft = target.is_floating_point()
+            return _cross_entropy(self.linear(input), target, self.weight, n_valid, settings, soft, -1, True)
+        tensors = (input, self.linear.weight, self.linear.bias, target, self.weight, n_valid)
+        return _linear_cross_entropy(tensors, settings, False)

@@ -1,0 +1,26 @@
+"""The stand-alone ops as functions, each with its module class."""
+
+from fusedlayers_torch.ada_norm import AdaLayerNormZero, ada_layer_norm_zero
+from fusedlayers_torch.losses import (
+    FusedCrossEntropyLoss,
+    FusedLinearCrossEntropyLoss,
+    cross_entropy,
+    cross_entropy_with_grad,
+    linear_cross_entropy,
+)
+from fusedlayers_torch.mhc import HyperConnection, expand_streams, mhc_post, mhc_pre, reduce_streams
+
+__all__ = [
+    "AdaLayerNormZero",
+    "FusedCrossEntropyLoss",
+    "FusedLinearCrossEntropyLoss",
+    "HyperConnection",
+    "ada_layer_norm_zero",
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "expand_streams",
+    "linear_cross_entropy",
+    "mhc_post",
+    "mhc_pre",
+    "reduce_streams",
+]

@@ -1,0 +1,197 @@
+"""The cross-entropy losses for torch."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn import _reduction
+
+from fusedlayers.functional import cross_entropy as core
+from fusedlayers.functional.checks import ArgumentError, Checks
+from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
+from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
+from fusedlayers_torch import children
+from fusedlayers_torch.framework import TORCH
+
+_IGNORED_BY_DEFAULT = -100
+
+
+def _options(
+    input: Tensor, projects: bool, reduction: str, ignore_index: int, smoothing: float
+) -> LossOptions:
+    name, autocast = TORCH.dtype_name(input), TORCH.autocast_dtype(input)
+    compute = autocast if autocast and projects and name else name
+    return LossOptions(
+        compute, "float32" if autocast else name, reduction, int(ignore_index), float(smoothing)
+    )
+
+
+def _stock_loss(
+    logits: Tensor, target: Tensor, weight: Tensor | None, n_valid: Tensor | None, options: LossOptions
+) -> Tensor:
+    """Also takes what only the kernels would: int32 labels, and float32 weights beside 16-bit logits."""
+    labels = target.long() if target.dtype == torch.int32 else target
+    widen = weight is not None and weight.dtype == torch.float32 and TORCH.autocast_dtype(logits) is None
+
+    def stock(reduction: str) -> Tensor:
+        values = TORCH.widened(logits) if widen else logits
+        return F.cross_entropy(
+            values, labels, weight, None, options.ignore_index, None, reduction, options.smoothing
+        )
+
+    loss = core.stock_loss(TORCH, stock, options, n_valid)
+    return loss.to(logits.dtype) if widen else loss
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = _IGNORED_BY_DEFAULT,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    n_valid: Tensor | float | None = None,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`. `n_valid` replaces the divisor of the mean."""
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce)
+    checks = Checks(TORCH, "input", input)
+    count = core.check_call(checks, "target", target, reduction, ignore_index, label_smoothing, n_valid)
+    options = _options(input, False, reduction, ignore_index, label_smoothing)
+    if not core.falls_back(checks, CrossEntropy, target, weight):
+        rows = input.movedim(1, -1) if input.ndim > 2 else input
+        labels = target[0] if input.ndim == 1 and target.shape == (1,) else target
+        loss = core.cross_entropy(checks, "target", options, CrossEntropyInputs(rows, labels, weight, count))
+        if loss is not None:
+            return loss
+    return _stock_loss(input, target, weight, count, options)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: object = None,
+    n_valid: Tensor | float | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without holding all logits.
+
+    `input` may have any leading axes. `options` sets the chunking of torch's own function, and is not read.
+    """
+    checks = Checks(TORCH, "input", input)
+    ignored = _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index
+    count = core.check_call(checks, "target", target, reduction, ignored, label_smoothing, n_valid)
+    checks.tensor("linear_weight", linear_weight)
+    if ignore_index is not None and target.is_floating_point():
+        raise ArgumentError("ignore_index applies to class labels, but target holds probabilities")
+    settings = _options(input, True, reduction, ignored, label_smoothing)
+    obstacle = "linear_weight has more than two axes" if linear_weight.ndim > 2 else None
+    if not core.falls_back(checks, LinearCrossEntropy, target, weight, obstacle):
+        inputs = LinearLossInputs(input, linear_weight, linear_bias, target, weight, count)
+        loss = core.linear_cross_entropy(checks, settings, inputs)
+        if loss is not None:
+            return loss
+    logits = F.linear(
+        input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
+    )
+    return _stock_loss(
+        _classes_second(logits, linear_weight.shape[:-1]),
+        _like_logits(target, input),
+        weight,
+        count,
+        settings,
+    )
+
+
+def _classes_second(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """From [..., product of `shape`] to the layout of torch's loss. `shape` begins with the classes."""
+    split = logits.unflatten(-1, shape)
+    return split.movedim(logits.ndim - 1, 1) if logits.ndim > 2 else split
+
+
+def _like_logits(target: Tensor, input: Tensor) -> Tensor:
+    return target.movedim(input.ndim - 1, 1) if input.ndim > 2 and target.is_floating_point() else target
+
+
+def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The losses' sum over `n_valid`, and its gradient, outside autograd. Negative labels are ignored."""
+    return core.cross_entropy_with_grad(TORCH, logits, labels, n_valid)
+
+
+class FusedCrossEntropyLoss(nn.CrossEntropyLoss):
+    """`nn.CrossEntropyLoss` on the fused kernels."""
+
+    def forward(self, input: Tensor, target: Tensor, *, n_valid: Tensor | float | None = None) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            None,
+            self.ignore_index,
+            None,
+            self.reduction,
+            self.label_smoothing,
+            n_valid=n_valid,
+        )
+
+
+class FusedLinearCrossEntropyLoss(nn.Module):
+    """Holds the output projection as `linear`, with the arguments and keys of `nn.LinearCrossEntropyLoss`."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: object = None,
+    ) -> None:
+        super().__init__()
+        core.check_settings(reduction, ignore_index or 0, label_smoothing)
+        if weight is not None:
+            Checks(TORCH, "weight", weight).shape("weight", weight, (num_classes,))
+        self.num_classes, self.out_features, self.options = num_classes, out_features, options
+        self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
+        self.register_buffer("weight", weight)
+        self.linear = nn.Linear(in_features, num_classes * math.prod(out_features), bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor, *, n_valid: Tensor | float | None = None) -> Tensor:
+        shape = (self.num_classes, *self.out_features)
+        shared: dict[str, Any] = {
+            "weight": self.weight,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+            "n_valid": n_valid,
+        }
+        if self.ignore_index is not None:
+            shared["ignore_index"] = self.ignore_index
+        change = children.global_hooks() or children.changed(self.linear, "linear", children.LINEAR_TYPES)
+        if change:  # such as an adapter, or a shard that only its own hooks gather
+            TORCH.record_portable(LinearCrossEntropy.name, change)
+            return cross_entropy(
+                _classes_second(self.linear(input), shape), _like_logits(target, input), **shared
+            )
+        weight, bias = self.linear.weight, self.linear.bias
+        if self.out_features:
+            weight, bias = weight.unflatten(0, shape), None if bias is None else bias.unflatten(0, shape)
+        return linear_cross_entropy(input, weight, target, linear_bias=bias, **shared)

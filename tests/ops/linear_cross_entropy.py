@@ -1,0 +1,203 @@
+import functools
+import itertools
+from unittest import mock
+
+import numpy as np
+
+from fusedlayers import trace, use_backend
+from fusedlayers.backends.triton import interpreter, linear
+from fusedlayers.host import Chip
+from fusedlayers.plan import Planner
+from tests.environment import ON_GPU, for_each, for_each_dtype
+from tests.ops.cross_entropy import REDUCTIONS, class_weights
+from tests.ops.harness import Draws, OpSuite
+
+
+class LinearCrossEntropySuite(OpSuite):
+    """The reference is the framework's own projection and loss."""
+
+    def arguments(self, rows, width, classes, dtype="float32", ignored=0.3, **options):
+        draw = Draws(dtype)
+        leading = rows if isinstance(rows, tuple) else (rows,)
+        return {
+            "input": draw(*leading, width),
+            "linear_weight": draw(
+                *(classes, width) if self.weights_out_in else (width, classes), scale=2 * width**-0.5
+            ),
+            "target": draw.labels(
+                classes, *leading, ignored=ignored, ignore_index=options.get("ignore_index", -100)
+            ),
+            "linear_bias": draw(classes),
+            **options,
+        }
+
+    def formula(self, input, linear_weight, target, linear_bias=None, logits_dtype=None, **options):
+        logits = input @ (linear_weight.T if self.weights_out_in else linear_weight)
+        logits = logits if linear_bias is None else logits + linear_bias
+        if logits_dtype:
+            logits = self.cast(self.cast(logits, logits_dtype), "float32")
+        return self.stock_cross_entropy(logits, target, **options)
+
+    def check(self, given, dtype="float32", backend=None, function=None):
+        stock = functools.partial(self.formula, logits_dtype=dtype)
+        function = function or self.functional.linear_cross_entropy
+        return self.assert_matches(function, self.formula, given, dtype, backend, stock)
+
+    @for_each_dtype
+    def test_several_chunks(self, dtype):
+        sizes = ((3, 2100), 768, 30522) if ON_GPU else ((2, 70), 24, 27)
+        found, _ = self.check(self.arguments(*sizes, dtype, ignored=0.03, reduction="mean"), dtype)
+        self.assertEqual(self.dtype_of(found["output 0"]), dtype)
+
+    @for_each_dtype
+    def test_few_labelled_rows(self, dtype):
+        self.check(
+            self.arguments(*(8192, 256, 32000) if ON_GPU else (260, 21, 136), dtype, ignored=0.85), dtype
+        )
+
+    @for_each(with_tma=True, without_tma=False)
+    def test_the_tiles_of_large_products(self, hopper):
+        """Rows past the live ones hold NaN, and TMA reads them without a mask."""
+        is_hopper = Chip.is_hopper if hopper and ON_GPU else hopper
+        with mock.patch.object(Chip, "is_hopper", is_hopper), mock.patch.object(linear, "SMALL_PRODUCT", 0):
+            self.check(self.arguments(260, 32, 155, "float16", ignored=0.85), "float16")
+
+    @for_each(**REDUCTIONS)
+    def test_options(self, reduction):
+        for weighted, (smoothing, ignore_index) in itertools.product(
+            (False, True), self.smoothing_and_ignoring
+        ):
+            with self.subTest(weighted=weighted, smoothing=smoothing, ignore_index=ignore_index):
+                options = {
+                    "reduction": reduction,
+                    "label_smoothing": smoothing,
+                    "ignore_index": ignore_index or -100,
+                }
+                weight = class_weights(27) if weighted else None
+                self.check(
+                    self.arguments(5, 16, 27, ignored=0.3 if ignore_index else 0, weight=weight, **options)
+                )
+
+    @for_each(input="input", weight="linear_weight", bias="linear_bias", nothing="")
+    def test_the_only_gradient_wanted_is_of(self, wanted):
+        for reduction in ("mean", "none"):
+            given = self.arguments(5, 16, 27, reduction=reduction)
+            for name in ("input", "linear_weight", "linear_bias"):
+                given[name] = given[name]._replace(trainable=name == wanted)
+            self.check(given)
+
+    def test_without_a_bias_and_with_a_divisor(self):
+        def halved(**arguments):
+            return self.functional.linear_cross_entropy(**arguments | {"reduction": "mean"}, n_valid=8) * 8
+
+        for backend in (self.backend, "portable"):
+            self.check(
+                self.arguments(5, 16, 32, linear_bias=None, reduction="sum"), backend=backend, function=halved
+            )
+
+    def test_ignored_rows_are_never_read(self):
+        given = self.arguments(9, 16, 27)
+        with self.served_by():
+            clean = self.arrays(self.results(self.functional.linear_cross_entropy, given))
+            given["input"].values[given["target"] < 0] = np.nan
+            np.testing.assert_equal(
+                self.arrays(self.results(self.functional.linear_cross_entropy, given)), clean
+            )
+
+    def test_ignored_rows_cost_no_products(self):
+        if not interpreter.ENABLED:
+            self.skipTest("counts the interpreter's products")
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        def products(labelled):
+            given = self.arguments(256, 16, 27, ignored=0)
+            given["target"][np.arange(256) % (256 // labelled) > 0] = -100
+            with self.served_by(), mock.patch.object(builder, "create_dot", wraps=builder.create_dot) as dot:
+                self.results(self.functional.linear_cross_entropy, given)
+            return dot.call_count
+
+        self.assertEqual(4 * products(64), products(256))
+
+    def test_at_most_half_of_the_logits_exist(self):
+        given = self.arguments(512, 8, 200, ignored=0.99)
+        with (
+            self.served_by(),
+            mock.patch.object(Planner, "_new_slot", autospec=True, side_effect=Planner._new_slot) as new,
+        ):
+            self.results(self.functional.linear_cross_entropy, given)
+        self.assertEqual(max(np.prod(call.args[1]) for call in new.call_args_list), 256 * 200)
+
+    @for_each(**REDUCTIONS)
+    def test_every_label_ignored(self, reduction):
+        given = self.arguments(5, 16, 27, ignored=1, reduction=reduction)
+        with self.served_by():
+            found = self.arrays(self.results(self.functional.linear_cross_entropy, given))
+        np.testing.assert_equal(found.pop("output 0"), self.array(self.formula(**self.tensors(given))))
+        np.testing.assert_equal(found, {name: np.zeros_like(given[name].values) for name in found})
+
+    def test_no_rows(self):
+        with self.served_by():
+            found = self.arrays(
+                self.results(self.functional.linear_cross_entropy, self.arguments(0, 16, 27, reduction="sum"))
+            )
+        self.assertFalse(any(values.any() for values in found.values()))
+
+    def test_small_gradients_survive_in_float16(self):
+        """As under a loss scaler: the mean's 1 / n alone would flush most of them to zero."""
+
+        def scaled(**arguments):
+            options = arguments | {"reduction": "mean"}
+            return (
+                self.cast(self.functional.linear_cross_entropy(**options, n_valid=2**14), "float32") * 2**14
+            )
+
+        self.check(self.arguments(5, 16, 200, "float16", reduction="sum"), "float16", function=scaled)
+
+    def test_a_label_past_the_classes(self):
+        given = self.arguments(5, 16, 27, ignored=0)
+        given["target"][2] = 27  # a column of the padding
+        function = self.functional.linear_cross_entropy
+        if not ON_GPU:
+            self.assertRaisesRegex(IndexError, "^target holds 27", function, **self.tensors(given))
+        with (
+            self.served_by(),
+            mock.patch.object(type(self.framework), "holds_host_values", return_value=False),
+        ):
+            found = self.arrays(self.results(function, given))
+        self.assertTrue(np.isnan(found["output 0"]))
+        np.testing.assert_equal(np.isnan(found["input"]).mean(1), np.arange(5) == 2)
+
+    def test_the_module_calls_a_hooked_projection(self):
+        given = self.arguments(5, 16, 27, label_smoothing=0.1, ignored=0)
+        module = self.placed(self.library.FusedLinearCrossEntropyLoss(16, 27, bias=True, label_smoothing=0.1))
+        self.assertEqual(list(module.state_dict()), ["linear.weight", "linear.bias"])
+        self.assign(module.linear.weight, given["linear_weight"].values)
+        self.assign(module.linear.bias, given["linear_bias"].values)
+        tensors = self.tensors(given)
+        with self.served_by():
+            self.assertAlmostEqual(
+                module(tensors["input"], tensors["target"]).item(), self.formula(**tensors).item(), 5
+            )
+
+        module.linear.register_forward_pre_hook(lambda _, inputs: (2 * inputs[0],))
+        with use_backend(self.backend), trace() as calls:
+            loss = module(tensors["input"], tensors["target"])
+        self.assertEqual(
+            [call[:2] for call in calls],
+            [("linear_cross_entropy", "portable"), ("cross_entropy", self.backend)],
+        )
+        self.assertAlmostEqual(
+            loss.item(), self.formula(**tensors | {"input": 2 * tensors["input"]}).item(), 5
+        )
+
+    def test_bad_arguments(self):
+        draw = Draws()
+        cases = (
+            ({"linear_weight": draw(27, 27)}, r"linear_weight must have shape \[(classes, 16|16, classes)\]"),
+            ({"linear_weight": draw(16, 16, dtype="float16")}, "linear_weight must have the dtype of input"),
+            ({"linear_bias": draw(26)}, r"linear_bias must have shape \[27\]"),
+            ({"target": draw.labels(27, 4)}, r"target must have shape \[5\]"),
+            ({"weight": class_weights(16)}, r"weight must have shape \[27\]"),
+            ({"reduction": "max"}, "reduction must be one of"),
+        )
+        self.assert_refused(self.functional.linear_cross_entropy, self.arguments(5, 16, 27), cases)
