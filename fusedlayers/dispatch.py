@@ -14,6 +14,7 @@ from fusedlayers.host import Chip
 
 AUTO = "auto"
 PORTABLE = "portable"
+NKI = "nki"  # its kernels run outside plans, and only on padded batches
 _INSTALL_LINES = {  # the kernel back ends
     "triton": "pip install 'triton>=3.6'",
     "tilelang": "pip install 'tilelang>=0.1.16'",
@@ -107,7 +108,11 @@ def choose(
             return Call(op, PORTABLE, "; ".join(refusals) or "named")
         if name == AUTO:
             return _choose_automatically(op, chip, dtype, obstacle)
-        refusal = obstacle or _refusal(name, chip, dtype) or dict(limits).get(name)
+        limit = dict(limits).get(name)
+        if limit == nki_limits.PYTORCH_ONLY:  # said first, since nothing else would help
+            refusal: str | None = limit
+        else:
+            refusal = obstacle or _refusal(name, chip, dtype) or limit
         if refusal is None:
             return Call(op, name, "named")
         refusals.append(f"{name} cannot run {op}: {refusal}")

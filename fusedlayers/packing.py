@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
-from fusedlayers.dispatch import PORTABLE, Call
+from fusedlayers.dispatch import NKI, PORTABLE, Call
 from fusedlayers.framework import Framework
 from fusedlayers.host import Tensor
 from fusedlayers.ops.chain import Stage
@@ -130,7 +130,7 @@ def plan_packing(
         Pack, MoveOptions(framework.dtype_name(x), sequence_first), MoveInputs(x, None, key_mask)
     )
     may_synchronize, on_kernels = framework.may_synchronize(x), call.backend != PORTABLE
-    if batch * length == 0 or not (on_kernels or may_synchronize):
+    if batch * length == 0 or call.backend == NKI or not (on_kernels or may_synchronize):
         return Packing(framework, key_mask, sequence_first)
 
     dtype = framework.dtype_name(key_mask)

@@ -2,6 +2,7 @@
 
 Eager calls go through a plain `autograd.Function`, or through nothing when no gradient is wanted.
 Under `torch.compile` or a dispatch mode the same op runs inside two custom ops.
+NKI takes neither route: see `neuron.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedlayers import dispatch
-from fusedlayers.dispatch import PORTABLE, Call, Limits
+from fusedlayers.dispatch import NKI, PORTABLE, Call, Limits
 from fusedlayers.ops.chain import (
     Chain,
     Move,
@@ -28,6 +29,8 @@ from fusedlayers.plan import Planner
 from fusedlayers_torch.host import PLAIN_TYPES, TorchHost, host_for
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
+
+NEURON_DEVICE = "neuron"  # the device type that torch-neuronx adds
 
 
 def _run_while_compiling(function: _Callable) -> _Callable:
@@ -68,9 +71,25 @@ def record_portable(op: str, reason: str) -> None:
 def _choose(
     op: str, names: tuple[str, ...], device: torch.device, dtype: str, obstacle: str | None, limits: Limits
 ) -> tuple[str, str]:
-    if device.type not in ("cuda", "cpu"):
-        obstacle = f"there are no kernels for {device.type} devices"
+    foreign = None if device.type in ("cuda", "cpu") else f"there are no kernels for {device.type} devices"
+    if NKI in names:
+        # Only NKI serves a foreign device, so that cannot be an obstacle for all.
+        own = dict(limits)
+        limits = tuple(
+            (name, own.get(name) or (_nki_limit(device) if name == NKI else foreign)) for name in names
+        )
+    elif foreign:
+        obstacle = foreign
     return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle, limits)[1:]
+
+
+def _nki_limit(device: torch.device) -> str | None:
+    if device.type != NEURON_DEVICE:
+        return f"the tensors are on {device.type}, not on a Neuron device"
+    # Not `_wants_gradients`: the MLP is chosen before attention has made its input, which may want one.
+    if torch.is_grad_enabled():
+        return "it serves only inference, but gradients are on; use torch.no_grad()"
+    return None
 
 
 def choose(op: type[Op], options: Any, inputs: Any) -> Call:
@@ -111,6 +130,8 @@ def is_traced() -> bool:
 
 def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
     """Run the stages' kernels, each on the result of the one before. Several results come as a tuple."""
+    if stages[0].call.backend == NKI:
+        return _run_on_neuron(x, stages)
     x = x.contiguous()
     if is_traced():
         for stage in between_moves(stages, move):
@@ -125,6 +146,20 @@ def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
     if _wants_gradients(tensors):
         return _apply((host, chain), *tensors)
     return returned(on_device(host, run_forward, chain, tensors, False), chain.results)
+
+
+def _run_on_neuron(x: Tensor, stages: Sequence[Stage]) -> Tensor:
+    from fusedlayers_torch.neuron import run_stage
+
+    for stage in stages:
+        x = run_stage(x, stage)
+        _record(stage.call.op, NKI, stage.call.reason)
+    return x
+
+
+@_run_while_compiling
+def _record(op: str, backend: str, reason: str) -> None:
+    dispatch.record(Call(op, backend, reason))
 
 
 def _wants_gradients(tensors: Sequence[Tensor | None]) -> bool:

@@ -2,6 +2,7 @@ import threading
 import unittest
 
 from fusedlayers import BackendError, Call, dispatch, trace, use_backend
+from fusedlayers.backends.nki import limits as nki_limits
 from fusedlayers.host import CPU, Chip
 from tests.environment import run_python
 
@@ -25,6 +26,11 @@ class DispatchTest(unittest.TestCase):
     def test_names_are_tried_in_order(self):
         call = dispatch.choose("mlp", ("triton", "portable"), HOPPER, "float32", "too wide")
         self.assertEqual(call, Call("mlp", "portable", "triton cannot run mlp: too wide"))
+
+    def test_nki_says_first_that_it_serves_only_pytorch(self):
+        limits = (("nki", nki_limits.PYTORCH_ONLY),)
+        call = dispatch.choose("mlp", ("nki", "portable"), CPU, "float32", "too wide", limits)
+        self.assertEqual(call.reason, "nki cannot run mlp: it serves only PyTorch")
 
     def test_bad_names_are_refused_and_change_nothing(self):
         before = dispatch.named_backends
@@ -75,6 +81,7 @@ class DispatchTest(unittest.TestCase):
     def test_the_core_imports_no_framework(self):
         code = (
             "import sys, fusedlayers.ops.attention, fusedlayers.backends.triton.backend\n"
-            "print([name for name in ('torch', 'paddle') if name in sys.modules])"
+            "import fusedlayers.backends.nki.forward\n"
+            "print([name for name in ('torch', 'paddle', 'nki') if name in sys.modules])"
         )
         self.assertEqual(run_python("-c", code).stdout.strip(), "[]")
