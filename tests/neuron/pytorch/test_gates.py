@@ -7,6 +7,6 @@ from tests.neuron.pytorch.stand_in import simulated_device
 
 class SimulatedGateTest(NeuronGates):
     def test_tiny_bert(self):
-        reference = stock_model(vocab_size=30522, hidden_size=128, intermediate_size=128).cpu().eval()
+        reference = stock_model(layers=1, vocab_size=30522, hidden_size=128, intermediate_size=128)
         with simulated_device(cores=2):
-            self.assert_gates_hold(reference, 128, 3, "cpu", lambda model: model)
+            self.assert_gates_hold(reference.cpu().eval(), 128, 3, "cpu", lambda model: model)
