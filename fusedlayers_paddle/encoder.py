@@ -39,8 +39,8 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         layers: list[Any] = list(self.layers)
         fused = [layer for layer in layers if type(layer).forward is FusedTransformerEncoderLayer.forward]
         packing = None
-        if self.skip_padding and cache is None and fused:
-            if paddle.in_dynamic_mode():
+        if self.skip_padding and cache is None:
+            if fused and paddle.in_dynamic_mode():
                 fused[0]._check_arguments(src, mask, None)
             packing = plan_packing(src, mask)
         if packing is None:
