@@ -15,7 +15,9 @@ from tests.huggingface.support import (
     zeroed_at_padding,
 )
 from tests.pytorch.support import patched
-from tests.pytorch.test_compile import COMPILER
+from tests.thorough import THOROUGH, if_thorough, thorough
+
+COMPILER = "aot_eager" if THOROUGH else "eager"  # only Dynamo sees the code that is special to these models
 
 
 class HiddenStates(nn.Module):
@@ -32,7 +34,11 @@ class EcosystemTest(HuggingFaceTest):
         torch.compiler.reset()
         self.enterContext(warnings.catch_warnings(action="ignore"))
 
-    @for_each(packed_bert=("Bert", True), padded_vit=("ViT", False))
+    @for_each(
+        packed_bert=("Bert", True),
+        padded_vit=("ViT", False),
+        **if_thorough(padded_roberta=("Roberta", False), packed_distilbert=("DistilBert", True)),
+    )
     def test_dynamic_shapes_compile_once(self, variant):
         family, skip_padding = variant
         stock = stock_model(family, layers=1)
@@ -47,6 +53,7 @@ class EcosystemTest(HuggingFaceTest):
                 inputs = model_inputs(family, batch=batch, length=length)
                 self.assert_model_matches(stock, inputs, fused=fused, expected=FUSED, **reads)
 
+    @thorough
     def test_onnx_runtime(self):
         require("onnxscript")
         require("onnxruntime")

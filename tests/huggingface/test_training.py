@@ -1,6 +1,5 @@
 """Fine-tuning: loss curves, gradient checkpointing, Trainer and LoRA."""
 
-import copy
 import tempfile
 
 import numpy as np
@@ -17,32 +16,8 @@ from tests.huggingface.support import (
     model_results,
     stock_model,
 )
-from tests.pytorch.support import DEVICE, patched, randomized
-
-
-def tagging_batches(steps, batch=4, length=13):
-    """Each token's tag is its id modulo 4, but one tag in ten is noise, so the loss cannot reach zero."""
-    generator = np.random.default_rng(5)
-    for _ in range(steps):
-        ids = generator.integers(3, 15, (batch, length))
-        visible = np.arange(length) < generator.integers(4, length + 1, (batch, 1))
-        tags = np.where(generator.random(ids.shape) < 0.1, generator.integers(0, 4, ids.shape), ids % 4)
-        columns = {"input_ids": ids, "attention_mask": visible * 1, "labels": np.where(visible, tags, -100)}
-        yield {name: torch.from_numpy(values) for name, values in columns.items()}
-
-
-def loss_curve(model, steps, autocast):
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    for batch in tagging_batches(steps):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-            loss = model(**{name: value.to(DEVICE) for name, value in batch.items()}).loss
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-    return np.array(losses)
+from tests.pytorch.loss_curves import assert_follows_stock, tagging_batches
+from tests.pytorch.support import patched, randomized
 
 
 def tagger(family="Bert", layers=1):
@@ -50,21 +25,13 @@ def tagger(family="Bert", layers=1):
 
 
 class LossCurveTest(HuggingFaceTest):
-    def assert_follows_stock(self, stock, steps, autocast):
-        with self.on_triton(FUSED * stock.config.num_hidden_layers * steps):
-            ours = loss_curve(patched(stock, skip_padding=True), steps, autocast)
-        theirs, in_fp32 = (loss_curve(copy.deepcopy(stock), steps, setting) for setting in (autocast, False))
-        end, stock_end, fp32_end = (curve[-steps // 10 :].mean() for curve in (ours, theirs, in_fp32))
-        self.assertLess(stock_end, theirs[0] / 2)
-        self.assertLessEqual(abs(end - stock_end), max(0.02 * stock_end, abs(stock_end - fp32_end)))
-
     def test_fp32(self):
-        self.assert_follows_stock(tagger(), 30, autocast=False)
+        assert_follows_stock(self, tagger(), 1, 30, autocast=False)
 
     @for_each(Bert="Bert", Gte="Gte")
     @needs_gpu
     def test_bf16_autocast(self, family):
-        self.assert_follows_stock(tagger(family, layers=2), 100, autocast=True)
+        assert_follows_stock(self, tagger(family, layers=2), 2, 100, autocast=True)
 
 
 class TrainingToolTest(HuggingFaceTest):

@@ -27,7 +27,10 @@ def zeroing_padding(stock):
 
 
 class RotaryGatedLayer(FusedTransformerEncoderLayer):
-    """Reaches the kernels that only GTE uses, which some versions of transformers lack. Not `portable`."""
+    """Reaches the kernels that only GTE uses, which some versions of transformers lack. Not `portable`.
+
+    Its attention also has separate Q, K and V weights, as most Hugging Face models do.
+    """
 
     @classmethod
     def of(cls, case, dtype, dropout=0.0, skip_padding=False):
@@ -39,7 +42,12 @@ class RotaryGatedLayer(FusedTransformerEncoderLayer):
 
     def _blocks(self, *arguments):
         attention, mlp = super()._blocks(*arguments)
-        rotary = attention.fused[1]._replace(cos=self.angles.cos(), sin=self.angles.sin())
+        inputs, parts = attention.fused[1], {}
+        for field in ("in_weight", "in_bias"):
+            parts.update(
+                zip((field, f"{field}_2", f"{field}_3"), getattr(inputs, field).chunk(3), strict=True)
+            )
+        rotary = inputs._replace(cos=self.angles.cos(), sin=self.angles.sin(), **parts)
         return (
             attention._replace(fused=(attention.fused[0], rotary)),
             mlp._replace(fused=(mlp.fused[0]._replace(gated=True), mlp.fused[1])),

@@ -22,6 +22,7 @@ from tests.pytorch.support import (
     stock_encoder,
     stock_layer,
 )
+from tests.thorough import THOROUGH, if_thorough, thorough
 
 MASKED = SMALL._replace(padding="bias", mask="float")
 COMPILER = "inductor" if ON_GPU else "aot_eager"
@@ -83,7 +84,7 @@ class CompileTest(TorchTest):
         with self.on_triton():
             torch.testing.assert_close(compiled(**layer_inputs()), portable)
 
-    @for_each(training=torch.enable_grad, inference=torch.inference_mode)
+    @for_each(training=torch.enable_grad, **if_thorough(inference=torch.inference_mode))
     def test_a_packed_stack_compiles_once_for_all_shapes(self, mode):
         stock = stock_encoder()
         del stock.layers[1:]  # each layer takes seconds to trace
@@ -94,6 +95,7 @@ class CompileTest(TorchTest):
             with torch.compiler.set_stance(stance), mode():
                 self.assert_matches_stock(zeroing_padding(stock), inputs, fused=fused, call=compiled)
 
+    @thorough
     def test_checkpointing_inside_the_graph_replays_dropout(self):
         fused, found = patched(stock_layer(dropout=0.3)), []
         for call in (lambda src: fused(src), lambda src: checkpoint(fused, src, use_reentrant=False)):
@@ -111,6 +113,7 @@ class CompileTest(TorchTest):
         with self.on_triton(), OpRecorder() as recorder:
             results(patched(stock_layer(case, dropout=0.1), skip_padding=skip_padding), layer_inputs(case))
         self.assertEqual(len(recorder.calls), count)
+        quick = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
         for op, arguments in recorder.calls:
             # opcheck compares whole results, among them the unwritten ends of padded rows of statistics.
             with torch.set_grad_enabled(op.name().endswith("forward")), zeroed_buffers():
@@ -119,4 +122,4 @@ class CompileTest(TorchTest):
                     lambda t: t.detach().requires_grad_(t.requires_grad and torch.is_grad_enabled()),
                     arguments,
                 )
-                torch.library.opcheck(op, arguments)
+                torch.library.opcheck(op, arguments, **({} if skip_padding or THOROUGH else quick))

@@ -9,6 +9,7 @@ import torch
 from tests.environment import require, run_python
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import SMALL, TorchTest, layer_inputs, patched, stock_encoder
+from tests.thorough import THOROUGH
 
 AXES = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
 DYNAMIC = {"src": AXES, "src_key_padding_mask": AXES}
@@ -37,10 +38,10 @@ class ExportedFileTest(TorchTest):
 
     def test_a_saved_program_loads_without_the_library(self):
         program, inputs, out = (str(self.folder / name) for name in ("program.pt2", "inputs", "out"))
+        example = self.other | {"src_key_padding_mask": ~self.other["src_key_padding_mask"]}
+        example, shapes = (self.example, DYNAMIC) if THOROUGH else (example, None)
         with self.on_triton(["portable"] * 4), torch.no_grad():
-            torch.export.save(
-                torch.export.export(self.fused, (), self.example, dynamic_shapes=DYNAMIC), program
-            )
+            torch.export.save(torch.export.export(self.fused, (), example, dynamic_shapes=shapes), program)
         torch.save(self.other, inputs)
         result = run_python("-c", RUN_WITHOUT_THE_LIBRARY, program, inputs, out)
         self.assertEqual(result.returncode, 0, result.stderr)

@@ -12,7 +12,7 @@ from fusedlayers.plan import execute
 from fusedlayers_torch.host import host_for
 from tests.accuracy import assert_accurate
 from tests.cases import LayerCase
-from tests.environment import for_each, needs_gpu
+from tests.environment import needs_gpu
 from tests.pytorch.support import (
     TorchTest,
     in_float64,
@@ -103,24 +103,3 @@ class GpuTest(TorchTest):
             expected = results(fused, {"src": src})
             out = fused.to("cuda:1")(src.to("cuda:1"))
         torch.testing.assert_close(out.double().cpu(), torch.from_numpy(expected["output"]))
-
-    @for_each(batch_first=True, sequence_first=False)
-    def test_more_than_2_to_the_31_elements(self, batch_first):
-        if torch.cuda.mem_get_info()[0] < 60 * 2**30:
-            self.skipTest("needs 60 GiB of free GPU memory")
-        self.addCleanup(torch.cuda.empty_cache)
-        case = LayerCase(2**16 + 8, 128, 4, 64, 256, batch_first=batch_first)
-        fused, axis = patched(stock_layer(case, "bfloat16")), 0 if batch_first else 1
-        shape = (case.batch, case.length) if batch_first else (case.length, case.batch)
-        src = torch.randn(*shape, case.width, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-        self.assertGreater(src.numel(), 2**31)
-        tail = src.detach().narrow(axis, -4, 4).clone().requires_grad_()
-        upstream, found = torch.randn_like(tail), []
-        for x in (src, tail):
-            with self.on_triton():
-                out = fused(x).narrow(axis, -4, 4)
-            grad, *rest = torch.autograd.grad(out, [x, *fused.parameters()], upstream)
-            found.append([out.detach().clone(), grad.narrow(axis, -4, 4).clone(), *rest])
-            del out, grad
-        for large, small in zip(*found, strict=True):
-            self.assertLess((large - small).float().norm(), 0.01 * small.float().norm())

@@ -1,0 +1,43 @@
+"""Runs every kernel of the encoder layer on sizes that fill no tile, for a memory checker to watch.
+
+Run as `python -m tests.pytorch.awkward_shapes`.
+"""
+
+import torch
+
+from fusedlayers import use_backend
+from tests.cases import LayerCase, kernel_route
+from tests.environment import ON_GPU
+from tests.pytorch.models import RotaryGatedLayer
+from tests.pytorch.support import layer_inputs, patched, results, stock_layer
+
+DTYPE = "bfloat16" if ON_GPU else "float16"
+ODD = LayerCase(3, 67 if ON_GPU else 5, 3 if ON_GPU else 1, 6, 31, padding="empty_sequence")
+
+
+def learned_masks():
+    case = ODD._replace(head_size=5, padding="bias", mask="float_per_head", batch_first=False)
+    return [results(patched(stock_layer(case, DTYPE, 0.1)), layer_inputs(case, DTYPE))]
+
+
+def tma_products():
+    case = ODD._replace(head_size=24, ffn=136, padding="holes", norm_first=True)
+    fused = patched(stock_layer(case, DTYPE, 0.1), skip_padding=True)
+    with kernel_route("hopper"):
+        return [results(fused, layer_inputs(case, DTYPE))]
+
+
+def packed_rotary_gated():
+    fused = RotaryGatedLayer.of(ODD, DTYPE, 0.1, skip_padding=True)
+    trained = results(fused, layer_inputs(ODD, DTYPE))
+    with torch.no_grad():
+        return [trained, results(fused.eval(), layer_inputs(ODD, DTYPE))]
+
+
+RUNS = {run.__name__: run for run in (learned_masks, tma_products, packed_rotary_gated)}
+
+if __name__ == "__main__":
+    with use_backend("triton"):
+        for name, run in RUNS.items():
+            run()  # it copies its results to the host, so its kernels have ended
+            print("ran", name)
