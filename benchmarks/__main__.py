@@ -1,4 +1,4 @@
-"""Times fusedlayers, stock eager and torch.compile in one run, and writes results.json and chart.png."""
+"""Times fusedlayers and its peers in one run, and writes results.json and chart.png."""
 
 import argparse
 import importlib.util
@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import measure, report, timing
-from benchmarks.workloads import CELLS, DTYPE
+from benchmarks.op_workloads import OP_CELLS, OpCell
+from benchmarks.workloads import CELLS, DTYPE, Cell
 
 
 def main() -> None:
@@ -25,10 +26,11 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     wanted = [set(words.split(",")) for words in arguments.words]
-    cells = [cell for cell in CELLS if all(words & set(cell.name.split()) for words in wanted)]
+    every_cell: list[Cell | OpCell] = [*CELLS, *OP_CELLS]
+    cells = [cell for cell in every_cell if all(words & set(cell.name.split()) for words in wanted)]
     if not cells:
         parser.error(
-            f"no cell has all of those words. The cells are: {', '.join(cell.name for cell in CELLS)}"
+            f"no cell has all of those words. The cells are: {', '.join(cell.name for cell in every_cell)}"
         )
     if not torch.cuda.is_available():
         parser.exit(
@@ -40,20 +42,24 @@ def main() -> None:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each job starts a pool of its own
     arguments.output.mkdir(parents=True, exist_ok=True)
 
-    peak = timing.peak_flops(DTYPE)
+    limits = timing.limits(DTYPE)
+    torch.cuda.empty_cache()
+    optional = [name for name in ("liger_kernel", "tilelang") if importlib.util.find_spec(name)]
     measured: list[dict] = []
-    results: dict = {"card": torch.cuda.get_device_name(), "peak_tflops": peak / 1e12, "cells": measured}
-    results |= {package: version(package) for package in ("torch", "triton")}
+    results: dict = {"card": torch.cuda.get_device_name(), "cells": measured}
+    results |= {"peak_tflops": limits.flops / 1e12, "peak_terabytes": limits.bytes_per_second / 1e12}
+    results |= {package: version(package) for package in ("torch", "triton", *optional)}
     print(f"Compiling and timing {len(cells)} cells, {arguments.jobs} at a time", file=sys.stderr)
     for number, (cell, result) in enumerate(
-        zip(cells, measure.measure(cells, arguments.jobs, peak), strict=True), 1
+        zip(cells, measure.measure(cells, arguments.jobs, limits), strict=True), 1
     ):
         outcome = f"{result['ratio']:.2f}x {result['fastest_peer']}" if result else "FAILED"
         print(f"[{number}/{len(cells)}] {cell.name}: {outcome}", file=sys.stderr)
         measured += [result] if result else []
         (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
 
-    print("\n{card}, torch {torch}, Triton {triton}, limit {peak_tflops:.0f} TFLOP/s\n".format(**results))
+    print("\n{card}, torch {torch}, Triton {triton}".format(**results))
+    print("Limits: {peak_tflops:.0f} TFLOP/s, {peak_terabytes:.2f} TB/s\n".format(**results))
     print(report.tables(results))
     if importlib.util.find_spec("matplotlib"):
         report.draw_chart(results, arguments.output / "chart.png")

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from benchmarks import timing
+from benchmarks.op_workloads import ON_TILELANG, OpCell, OpWorkload
 from benchmarks.workloads import OURS, Cell, Variant, Workload
 from fusedlayers import trace, use_backend
 
 
-def _check(workload: Workload) -> None:
+def _check(workload: Workload | OpWorkload) -> None:
     """Each result must be about as near the reference as eager's: in training, dropout sets that distance."""
 
     def results(variant: Variant) -> list[torch.Tensor]:
@@ -29,7 +30,7 @@ def _check(workload: Workload) -> None:
         / sizes
         for name, variant in workload.variants.items()
     }
-    allowed = errors["eager"] * (1.5 if workload.cell.training else 2) + 1e-3
+    allowed = errors["eager"] * (1.5 if workload.cell.training else 2) + workload.slack
     for name, error in errors.items():
         if not (error <= allowed).all():
             raise RuntimeError(
@@ -37,18 +38,23 @@ def _check(workload: Workload) -> None:
             )
 
 
-def _measure(workload: Workload, peak_flops: float) -> dict[str, Any]:
-    cell, variants = workload.cell, workload.variants
-    with use_backend("triton"):
-        with trace() as calls:
-            _check(workload)
-        if {call.backend for call in calls} != {"triton"}:
-            raise RuntimeError(f"{cell.name}: not every op ran on Triton: {calls}")
-        kept = {name: variant.kept_bytes() / 2**20 for name, variant in variants.items() if cell.training}
-        times = {"wall": timing.wall_times(variants)}
-        times["gpu"] = timing.gpu_times(
-            {name: variant for name, variant in variants.items() if variant.capturable}
-        )
+def _times(workload: Workload | OpWorkload) -> dict[str, dict[str, float]]:
+    variants = workload.variants
+    with trace() as calls:
+        variants[OURS]()
+    if {call.backend for call in calls} != {"triton"}:
+        raise RuntimeError(f"{workload.cell.name}: not every op ran on Triton: {calls}")
+    _check(workload)
+    capturable = {name: variant for name, variant in variants.items() if variant.capturable}
+    return {"wall": timing.wall_times(variants), "gpu": timing.gpu_times(capturable)}
+
+
+def _measure_encoder(workload: Workload, limits: timing.Limits) -> dict[str, Any]:
+    cell = workload.cell
+    kept = {
+        name: variant.kept_bytes() / 2**20 for name, variant in workload.variants.items() if cell.training
+    }
+    times = _times(workload)
     deciding = times[cell.clock]
     peer = min((name for name in deciding if name != OURS), key=deciding.__getitem__)
     return {
@@ -57,22 +63,47 @@ def _measure(workload: Workload, peak_flops: float) -> dict[str, Any]:
         "microseconds": times,
         "fastest_peer": peer,
         "ratio": deciding[peer] / deciding[OURS],
-        "share_of_limit": cell.flops / peak_flops / (deciding[OURS] * 1e-6),
+        "share_of_limit": cell.flops / limits.flops / (deciding[OURS] * 1e-6),
         "kept_mib": kept,
     }
 
 
-def _serve(cell: Cell, parent: Connection) -> None:
-    workload = Workload(cell)
+def _measure_op(workload: OpWorkload, limits: timing.Limits) -> dict[str, Any]:
+    """A peer is compared in GPU time if it can be captured, and otherwise wall against wall."""
+    cell, problem = workload.cell, workload.problem
+    peak = {name: variant.peak_bytes() / 2**20 for name, variant in workload.variants.items()}
+    times = _times(workload)
+    clocks = {
+        name: "gpu" if name in times["gpu"] else "wall" for name in peak if name not in (OURS, ON_TILELANG)
+    }
+    ratio, peer = min((times[clock][name] / times[clock][OURS], name) for name, clock in clocks.items())
+    floor = max(
+        problem.floor_flops / limits.flops, problem.floor_bytes[cell.training] / limits.bytes_per_second
+    )
+    return {
+        "cell": cell.name,
+        "clock": clocks[peer],
+        "microseconds": times,
+        "fastest_peer": peer,
+        "ratio": ratio,
+        "share_of_limit": floor / (times["gpu"][OURS] * 1e-6),
+        "peak_mib": peak,
+    }
+
+
+def _serve(cell: Cell | OpCell, parent: Connection) -> None:
+    workload: Any = OpWorkload(cell) if isinstance(cell, OpCell) else Workload(cell)
     with use_backend("triton"):
         for variant in workload.variants.values():
             variant()
-    torch.cuda.empty_cache()
-    parent.send("compiled")
-    parent.send(_measure(workload, parent.recv()))
+        torch.cuda.empty_cache()
+        parent.send("compiled")
+        parent.send((_measure_op if isinstance(cell, OpCell) else _measure_encoder)(workload, parent.recv()))
 
 
-def measure(cells: Sequence[Cell], jobs: int, peak_flops: float) -> Iterator[dict[str, Any] | None]:
+def measure(
+    cells: Sequence[Cell | OpCell], jobs: int, limits: timing.Limits
+) -> Iterator[dict[str, Any] | None]:
     """Each cell's result, or None if it failed. `jobs` processes compile together, then time in turn."""
     context = multiprocessing.get_context("spawn")
     for first in range(0, len(cells), jobs):
@@ -85,7 +116,7 @@ def measure(cells: Sequence[Cell], jobs: int, peak_flops: float) -> Iterator[dic
         ready = [_receive(connection) for connection, _ in workers]
         for compiled, (connection, process) in zip(ready, workers, strict=True):
             if compiled:
-                connection.send(peak_flops)
+                connection.send(limits)
             result = _receive(connection)
             process.kill()  # its clean-up would otherwise run beside the next cell's timing
             process.join()

@@ -20,8 +20,7 @@ def _both_clocks(cell: dict[str, Any], name: str) -> str:
     return " / ".join("-" if time is None else f"{time:.0f}" for time in times) if any(times) else ""
 
 
-def tables(results: dict[str, Any]) -> str:
-    cells = results["cells"]
+def _times_table(cells: list[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for cell in cells for name in cell["microseconds"]["wall"]))
     rows = [
         [
@@ -33,10 +32,25 @@ def tables(results: dict[str, Any]) -> str:
         ]
         for cell in cells
     ]
-    parts = [
-        "Microseconds, GPU / wall:",
-        _markdown(["cell", *names, "decided by", "ratio", "of limit"], rows),
+    return _markdown(["cell", *names, "decided by", "ratio", "of limit"], rows)
+
+
+def _peak_memory_table(cells: list[dict[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for cell in cells for name in cell["peak_mib"]))
+    rows = [
+        [
+            cell["cell"],
+            *(f"{cell['peak_mib'][name]:.0f}" if name in cell["peak_mib"] else "" for name in names),
+        ]
+        for cell in cells
     ]
+    return _markdown(["peak MiB of a call", *names], rows)
+
+
+def tables(results: dict[str, Any]) -> str:
+    cells = [cell for cell in results["cells"] if "kept_mib" in cell]
+    op_cells = [cell for cell in results["cells"] if "peak_mib" in cell]
+    parts = ["Microseconds, GPU / wall:", *(_times_table(group) for group in (cells, op_cells) if group)]
 
     groups: dict[str, list[float]] = {}
     for cell in cells:
@@ -64,6 +78,8 @@ def tables(results: dict[str, Any]) -> str:
         parts.append(
             _markdown(["MiB kept for backward", OURS, "eager", "compiled", "share of eager"], memory)
         )
+    if op_cells:
+        parts.append(_peak_memory_table(op_cells))
     return "\n\n".join(parts)
 
 

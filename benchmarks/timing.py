@@ -1,8 +1,9 @@
-"""The two clocks, and the hardware's measured limit."""
+"""The two clocks, and the hardware's measured limits."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -42,8 +43,17 @@ def gpu_times(steps: Mapping[str, Step]) -> dict[str, float]:
     return wall_times({name: _captured(step) for name, step in steps.items()}, 0.02)
 
 
-def peak_flops(dtype: torch.dtype) -> float:
-    """The rate of a large matrix product on random data."""
+class Limits(NamedTuple):
+    flops: float  # of a large matrix product on random data
+    bytes_per_second: float  # read and written by a large copy, outside a graph
+
+
+def _least_seconds(step: Step) -> float:
+    return min(_seconds(step, 3) for _ in range(5))
+
+
+def limits(dtype: torch.dtype) -> Limits:
     left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=dtype)
-    torch.mm(left, right)
-    return 2 * 8192**3 / min(_seconds(lambda: torch.mm(left, right), 3) for _ in range(5))
+    flops = 2 * 8192**3 / _least_seconds(lambda: torch.mm(left, right))
+    source, target = torch.randn(2, 2**29, device="cuda", dtype=dtype)
+    return Limits(flops, 2 * source.nbytes / _least_seconds(lambda: target.copy_(source)))

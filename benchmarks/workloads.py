@@ -1,4 +1,4 @@
-"""The benchmark's cells, and the variants that each one compares."""
+"""The benchmark's cells for encoders, and the variants that each one compares."""
 
 import copy
 import functools
@@ -100,9 +100,18 @@ class Variant:
         del out
         return kept
 
+    def peak_bytes(self) -> int:
+        """The most memory that a call holds at once, its results included."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self()
+        return torch.cuda.max_memory_allocated() - before
+
 
 class Workload:
     """One cell's variants, and an fp32 reference without dropout."""
+
+    slack = 1e-3  # relative error that a variant may have beyond its multiple of eager's
 
     def __init__(self, cell: Cell, device: str = "cuda") -> None:
         torch.manual_seed(0)

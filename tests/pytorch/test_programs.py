@@ -9,10 +9,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks import measure, report, workloads
+from benchmarks import measure, op_workloads, report, timing, workloads
 from tests.environment import ON_GPU, ROOT, for_each, installed, run_python
 
-PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in ("pytorch", "padding", "backends")}}
+_TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc")
+PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in _TOPICS}}
 
 
 class ProgramTest(unittest.TestCase):
@@ -38,6 +39,34 @@ class BenchmarkTest(unittest.TestCase):
         measure._check(workload)
         workload.variants[workloads.OURS].upstream = 2 * workload.upstream
         self.assertRaisesRegex(RuntimeError, "fusedlayers has", measure._check, workload)
+
+    @for_each(
+        ada_norm=(0, (9, 32)), loss=(4, (9, 27)), linear_loss=(7, (40, 16, 27, 0.5)), mhc=(8, (5, 4, 16))
+    )
+    def test_the_peers_agree_and_the_fastest_decides_for(self, choice):
+        cell = op_workloads.OP_CELLS[choice[0]]._replace(sizes=choice[1])
+        with (
+            mock.patch("torch.compile", lambda form, **_: form),
+            mock.patch("importlib.util.find_spec", return_value=None),  # no optional library
+        ):
+            workload = op_workloads.OpWorkload(cell, "cuda" if ON_GPU else "cpu")
+        measure._check(workload)
+
+        workload.variants["uncaptured"] = workload.variants["eager"]
+        gpu = {workloads.OURS: 10, "eager": 40, "compiled": 30}
+        times = {
+            "gpu": gpu,
+            "wall": dict.fromkeys(workload.variants, 90) | {workloads.OURS: 20, "uncaptured": 50},
+        }
+        with (
+            mock.patch.object(measure, "_times", return_value=times),
+            mock.patch.object(workloads.Variant, "peak_bytes", return_value=2**20),
+        ):
+            result = measure._measure_op(workload, timing.Limits(1e12, 1e9))
+        self.assertEqual(
+            (result["fastest_peer"], result["clock"], result["ratio"]), ("uncaptured", "wall", 2.5)
+        )
+        self.assertIn(cell.name, report.tables({"cells": [result]}))
 
     def test_the_docs_show_the_recorded_results(self):
         results = json.loads((ROOT / "benchmarks/results/results.json").read_text())
