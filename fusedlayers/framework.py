@@ -89,6 +89,10 @@ class Framework(ABC):
         """In the dtype and on the device of `like`."""
 
     @abstractmethod
+    def unflatten(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        """With the last axis split in two."""
+
+    @abstractmethod
     def log_softmax(self, x: Tensor) -> Tensor:
         """Along the last axis."""
 

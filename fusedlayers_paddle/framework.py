@@ -79,6 +79,9 @@ class PaddleFramework(Framework):
     def arange(self, count: int, like: Tensor) -> Tensor:
         return paddle.arange(count, dtype=like.dtype, device=like.place if paddle.in_dynamic_mode() else None)
 
+    def unflatten(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        return x.reshape([0] * (x.ndim - 1) + [rows, columns])  # 0 keeps a size, even an unknown one
+
     def log_softmax(self, x: Tensor) -> Tensor:
         return x - paddle.logsumexp(x, -1, keepdim=True)  # its own clips at -64 on the CPU
 

@@ -74,7 +74,7 @@ def cross_entropy(
     input: Tensor,
     label: Tensor | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = _IGNORED_BY_DEFAULT,
+    ignore_index: int = -100,  # `to_static` cannot resolve a name here
     reduction: str = "mean",
     soft_label: bool = False,
     axis: int = -1,

@@ -68,6 +68,9 @@ class TorchFramework(Framework):
     def arange(self, count: int, like: Tensor) -> Tensor:
         return torch.arange(count, dtype=like.dtype, device=like.device)
 
+    def unflatten(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        return x.unflatten(-1, (rows, columns))
+
     def log_softmax(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1)
 

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter refuse any address outside the tensors that a kernel was given."""
 
 import contextlib
+import threading
 from unittest import mock
 
 import numpy as np
@@ -20,14 +21,14 @@ def checked_addresses():
 
     from fusedlayers.backends.triton import launch
 
-    make_step, running = launch.interpreted_step, {}
+    make_step, running = launch.interpreted_step, threading.local()
 
     def make_checked_step(jit, plan, dtypes):
         step = make_step(jit, plan, dtypes)
 
         def checked(tensors, addresses, stream):
             extents = [_extent(tensors[place]) for place in plan.places if tensors[place] is not None]
-            running.update(name=jit.fn.__name__, extents=np.array(extents, np.uint64))
+            running.name, running.extents = jit.fn.__name__, np.array(extents, np.uint64)
             step(tensors, addresses, stream)
 
         return checked
@@ -38,9 +39,9 @@ def checked_addresses():
                 np.broadcast_to(arguments[mask_index].data, arguments[0].data.shape) != 0
             ]
             if used.size:
-                starts, ends = running["extents"].T
+                starts, ends = running.extents.T
                 if not ((starts <= used.min()) & (used.max() < ends)).any():
-                    raise IndexError(f"{running['name']} goes outside its tensors in {access.__name__}")
+                    raise IndexError(f"{running.name} goes outside its tensors in {access.__name__}")
             return access(*arguments, **keywords)
 
         return mock.patch.object(builder, access.__name__, checked)

@@ -1,8 +1,9 @@
-"""Compiles, with no GPU, the kernels that the blocks would launch on a given chip.
+"""Compiles, with no GPU, the kernels that the ops would launch on a given chip.
 
 Run as `python -m tests.compile_matrix sm_90 [case ...]`, with FUSEDLAYERS_TEST_COMPILE_ONLY=1.
 """
 
+import functools
 import json
 import math
 import sys
@@ -14,6 +15,7 @@ from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers.plan import Planner, Slot
+from tests.ops.compiled_cases import OP_CASES, plan_ops
 
 # The chip, and the most shared memory that one program may use on it.
 CHIPS = {
@@ -55,15 +57,16 @@ CASES = {
     "head_256_masked": Case(head_size=256, heads=8, mask=True, mlp=False),
     "float32": Case("float32", key_mask=True),
     "float32_head_256": Case("float32", head_size=256, heads=2, mlp=False),
+    **OP_CASES,
 }
 
 
-def plan_blocks(kernels, plan, case):
-    def tensor(*shape, dtype=case.dtype):
-        return Slot(
-            1, shape, dtype, strides=tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        )
+def placeholder(*shape, dtype):
+    return Slot(1, shape, dtype, strides=tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
+
+def plan_blocks(kernels, plan, case):
+    tensor = functools.partial(placeholder, dtype=case.dtype)
     batch, length, width = case.batch, case.length, case.heads * case.head_size
     options = BlockOptions(case.dtype, case.dtype, case.norm_first, 1e-5, case.dropout, case.dropout)
     x = tensor(length, batch, width) if case.sequence_first else tensor(batch, length, width)
@@ -127,10 +130,14 @@ def compile_case(chip, case):
         compiled.append(launch.compile_kernel(source, chip, spec))
         return mock.Mock()
 
-    names = {name: name for name in ("float32", "float16", "bfloat16", "int32", "bool")}
+    names = {name: name for name in ("float32", "float16", "bfloat16", "int32", "int64", "bool")}
     host = mock.Mock(chip=chip, dtypes=names, dtype_names=names, float32="float32", int32="int32")
     with mock.patch.object(launch, "load_kernel", compile_only):
-        plan_blocks(kernels, Planner(host, 1, allows_tf32=False), case)
+        plan = Planner(host, 1, allows_tf32=False)
+        if isinstance(case, Case):
+            plan_blocks(kernels, plan, case)
+        else:
+            plan_ops(kernels, plan, placeholder, case)
     return compiled
 
 

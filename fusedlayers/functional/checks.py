@@ -32,7 +32,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_number(name: str, value: Any, lowest: float, highest: float = math.inf) -> None:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not lowest <= value <= highest:
+    if not lowest <= value <= highest:  # type: ignore[operator]
         allowed = f"at least {lowest}" if highest == math.inf else f"between {lowest} and {highest}"
         raise ArgumentError(f"{name} must be {allowed}, but is {value}")
 

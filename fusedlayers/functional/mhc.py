@@ -143,8 +143,8 @@ def _portable_pre(
         + framework.widened(b[start:end])
         for alpha, start, end in zip(alphas, (0, n, 2 * n), (n, 2 * n, n * (n + 2)), strict=True)
     )
-    streams = flat.unflatten(-1, [n, depth // n])
-    x_res = _sinkhorn(res.unflatten(-1, [n, n]), options) @ streams
+    streams = framework.unflatten(flat, n, depth // n)
+    x_res = _sinkhorn(framework.unflatten(res, n, n), options) @ streams
     x_layer = (pre.sigmoid().unsqueeze(-1) * streams).sum(-2)
     x_res = x_res.flatten(-2) if is_flat else x_res
     return framework.cast(x_res, x.dtype), framework.cast(x_layer, x.dtype), 2 * post.sigmoid()

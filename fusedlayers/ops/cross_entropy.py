@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fusedlayers.backends.arguments import Mean, Targets
 from fusedlayers.host import Tensor
@@ -86,7 +86,7 @@ class CrossEntropy(Loss):
 
     name = "cross_entropy"
     Inputs = CrossEntropyInputs
-    Saved: Any = CrossEntropySaved
+    Saved: ClassVar[Any] = CrossEntropySaved
 
     @classmethod
     def obstacle(cls, options: LossOptions, inputs: CrossEntropyInputs) -> str | None:

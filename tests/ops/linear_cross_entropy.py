@@ -5,9 +5,9 @@ from unittest import mock
 import numpy as np
 
 from fusedlayers import trace, use_backend
-from fusedlayers.backends.triton import interpreter, linear
-from fusedlayers.host import Chip
+from fusedlayers.backends.triton import interpreter
 from fusedlayers.plan import Planner
+from tests.cases import kernel_route
 from tests.environment import ON_GPU, for_each, for_each_dtype
 from tests.ops.cross_entropy import REDUCTIONS, class_weights
 from tests.ops.harness import Draws, OpSuite
@@ -55,11 +55,10 @@ class LinearCrossEntropySuite(OpSuite):
             self.arguments(*(8192, 256, 32000) if ON_GPU else (260, 21, 136), dtype, ignored=0.85), dtype
         )
 
-    @for_each(with_tma=True, without_tma=False)
-    def test_the_tiles_of_large_products(self, hopper):
+    @for_each(hopper="hopper", other_gpus="generic")
+    def test_the_tiles_of_large_products_on(self, route):
         """Rows past the live ones hold NaN, and TMA reads them without a mask."""
-        is_hopper = Chip.is_hopper if hopper and ON_GPU else hopper
-        with mock.patch.object(Chip, "is_hopper", is_hopper), mock.patch.object(linear, "SMALL_PRODUCT", 0):
+        with kernel_route(route):
             self.check(self.arguments(260, 32, 155, "float16", ignored=0.85), "float16")
 
     @for_each(**REDUCTIONS)

@@ -33,21 +33,26 @@ def _load_rows(
 
 
 @triton.jit
-def _load_modulation(
-    base: tl.tensor,
-    sample_offset: tl.tensor,
-    token_stride: tl.tensor,
+def _hold(base: tl.tensor, offset: tl.tensor, per_token: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """A sample's modulation: the address of its rows, or else the one row that its tokens share."""
+    held = base + offset * spec.unit
+    if not per_token:
+        held = load_vector(held, 0, spec.width, spec.block_columns)
+    return held
+
+
+@triton.jit
+def _modulation(
+    held: tl.tensor,
+    stride: tl.tensor,
     row: tl.tensor,
     tokens: tl.tensor,
     per_token: tl.constexpr,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    base += sample_offset * spec.unit
     if per_token:
-        values = _load_rows(base, row, tokens, token_stride * spec.unit, spec)
-    else:
-        values = load_vector(base, 0, spec.width, spec.block_columns)
-    return values
+        held = _load_rows(held, row, tokens, stride * spec.unit, spec)
+    return held
 
 
 @Kernel
@@ -77,16 +82,13 @@ def _ada_norm_forward_kernel(
 
     # Every load is issued before the reductions, which would otherwise leave memory idle.
     values = _load_rows(x + first * width, row, tokens, width, spec)
-    factor = _load_modulation(
-        scale, sample * scale_sample, scale_token, row, tokens, spec.scale_per_token, spec
-    )
-    addend = _load_modulation(
-        shift, sample * shift_sample, shift_token, row, tokens, spec.shift_per_token, spec
-    )
+    scales = _hold(scale, sample * scale_sample, spec.scale_per_token, spec)
+    factor = _modulation(scales, scale_token, row, tokens, spec.scale_per_token, spec)
+    shifts = _hold(shift, sample * shift_sample, spec.shift_per_token, spec)
+    addend = _modulation(shifts, shift_token, row, tokens, spec.shift_per_token, spec)
     if gate is not None:
-        gating = _load_modulation(
-            gate, sample * gate_sample, gate_token, row, tokens, spec.gate_per_token, spec
-        )
+        gates = _hold(gate, sample * gate_sample, spec.gate_per_token, spec)
+        gating = _modulation(gates, gate_token, row, tokens, spec.gate_per_token, spec)
 
     mean = tl.sum(values, 1) / width
     values = tl.where(tl.arange(0, spec.block_columns)[None, :] < width, values - mean[:, None], 0.0)
@@ -158,6 +160,12 @@ def _ada_norm_backward_kernel(
     scale_total = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     shift_total, gate_total = scale_total, scale_total
 
+    # What a sample's tokens share is loaded once.
+    scales = _hold(scale, sample * scale_sample, spec.scale_per_token, spec)
+    shifts = _hold(shift, sample * shift_sample, spec.shift_per_token, spec)
+    if gate is not None:
+        gates = _hold(gate, sample * gate_sample, spec.gate_per_token, spec)
+
     for step in tl.range(part, tl.cdiv(tokens, spec.block_rows), parts, num_stages=spec.stages):
         row = step * spec.block_rows
         token = row + tl.arange(0, spec.block_rows)[:, None]
@@ -165,17 +173,12 @@ def _ada_norm_backward_kernel(
         inverse_deviation = tl.load(stats + 2 * (first + token) + 1, token < tokens, other=0.0)
         normalized = (_load_rows(x + first * width, row, tokens, width, spec) - mean) * inverse_deviation
         grad = _load_rows(grad_out + first * width, row, tokens, width, spec)
-        factor = scale_offset + _load_modulation(
-            scale, sample * scale_sample, scale_token, row, tokens, spec.scale_per_token, spec
-        )
+        factor = scale_offset + _modulation(scales, scale_token, row, tokens, spec.scale_per_token, spec)
         if gate is not None:
-            gating = _load_modulation(
-                gate, sample * gate_sample, gate_token, row, tokens, spec.gate_per_token, spec
-            )
+            gating = _modulation(gates, gate_token, row, tokens, spec.gate_per_token, spec)
             if grad_gate is not None:
-                ungated = normalized * factor + _load_modulation(
-                    shift, sample * shift_sample, shift_token, row, tokens, spec.shift_per_token, spec
-                )
+                addend = _modulation(shifts, shift_token, row, tokens, spec.shift_per_token, spec)
+                ungated = normalized * factor + addend
                 gate_total = _store_or_add(
                     grad_gate, gate_total, grad * ungated, first, row, tokens, spec.gate_per_token, spec
                 )
@@ -230,8 +233,9 @@ def ada_norm_backward(
     """
     width, modulations = x.shape[-1], (norm.scale, norm.shift, norm.gate)
     shared = any(part and not part.per_token for part in modulations)
-    pipelined = width <= 2048 or (width <= 4096 and not any(part and part.per_token for part in modulations))
-    spec, tensors, scalars = _describe(norm, width, 2048, 3 if shared and pipelined else 1)
+    streamed = 2 + sum(bool(part and part.per_token) for part in modulations)
+    pipelined = shared and streamed * width <= 8192  # two rounds of loads then fit in 64 KiB
+    spec, tensors, scalars = _describe(norm, width, 2048, 3 if pipelined else 1)
     parts = cdiv(norm.tokens, spec.block_rows)
     if shared:  # two programs for each multiprocessor keep the partial sums few
         parts = min(parts, max(1, 2 * plan.chip.multiprocessors // max(1, norm.samples)))

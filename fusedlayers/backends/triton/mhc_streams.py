@@ -172,7 +172,7 @@ def _streams_gradient_kernel(
     depth: tl.constexpr = spec.n * spec.width
     band, column = _token_and_column(spec)
     row = band * spec.block_rows
-    token = row + tl.arange(0, spec.block_rows)
+    token = row + tl.arange(0, spec.block_rows)[:, None]
     mine, exists = weights + token * spec.weights, token < tokens
     projection = load_tile(
         grad_projected, row, 0, tokens, spec.weights, spec.weights + 1, spec.block_rows, spec.block_weights
@@ -180,11 +180,12 @@ def _streams_gradient_kernel(
     through_norm = tl.load(grad_projected + token * (spec.weights + 1) + spec.weights, exists, other=0.0)
     merged = _load_band(grad_layer, row, column, tokens, spec.width, spec)
     mixed: tl.tuple = ()
+    values: tl.tuple = ()  # all loaded before the first store, which later loads would wait for
     for i in tl.static_range(spec.n):
+        values += (_load_band(x + i * spec.width, row, column, tokens, depth, spec),)
         mixed += (_load_band(grad_res + i * spec.width, row, column, tokens, depth, spec),)
 
     for j in tl.static_range(spec.n):
-        values = _load_band(x + j * spec.width, row, column, tokens, depth, spec)
         rows_of_phi = load_tile(
             phi + j * spec.width * spec.weights,
             column,
@@ -195,11 +196,11 @@ def _streams_gradient_kernel(
             spec.block_columns,
             spec.block_weights,
         )
-        total = through_norm[:, None] * values.to(tl.float32)
-        total += tl.load(mine + j, exists, other=0.0)[:, None] * merged.to(tl.float32)
+        total = through_norm * values[j].to(tl.float32)
+        total += tl.load(mine + j, exists, other=0.0) * merged.to(tl.float32)
         for i in tl.static_range(spec.n):
             factor = tl.load(mine + (2 + i) * spec.n + j, exists, other=0.0)
-            total += factor[:, None] * mixed[i].to(tl.float32)
+            total += factor * mixed[i].to(tl.float32)
         total += dot(projection, rows_of_phi.to(tl.float32).T, None, spec)
         store_tile(grad_x + j * spec.width, row, column, tokens, spec.width, depth, total)
 
@@ -267,7 +268,7 @@ def streams_gradient(
     if x.dtype != plan.float32 and precision == "tf32x3":
         precision = "tf32"  # as fine as the result's dtype
     block_weights = max(16, next_power_of_2(streams.weights))
-    spec = _StreamSpec(n, width, streams.weights, 32, 64, block_weights, precision, warps=4 if n <= 4 else 8)
+    spec = _StreamSpec(n, width, streams.weights, 32 if n <= 4 else 16, 64, block_weights, precision, warps=8)
     grad_x = plan.empty(x.shape, x.dtype)
     tensors = (x, phi, weights, grad_res, grad_layer, grad_projected, grad_x)
     programs = cdiv(tokens, spec.block_rows) * cdiv(width, spec.block_columns)

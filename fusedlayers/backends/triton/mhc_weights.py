@@ -261,8 +261,9 @@ def _weights_backward_kernel(
 def _describe(streams: Streams, mixing: Mixing) -> tuple[_WeightsSpec, int, tuple[float, ...]]:
     """The spec, the number of programs, and the scalars that both kernels take."""
     n, block_n = streams.n, next_power_of_2(streams.n)
+    # Within one warp, the iteration's sums need no barrier.
     spec = _WeightsSpec(
-        n, n * streams.width, streams.weights, block_n, 256 // block_n**2, mixing.tileops, warps=4
+        n, n * streams.width, streams.weights, block_n, 128 // block_n**2, mixing.tileops, warps=1
     )
     scalars = (*mixing.fixed_alphas, mixing.repeat, mixing.eps, mixing.norm_eps, streams.tokens)
     return spec, cdiv(streams.tokens, spec.block_tokens), scalars

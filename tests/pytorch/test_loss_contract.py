@@ -1,0 +1,125 @@
+"""The forms of torch's own losses that only torch has."""
+
+import functools
+import unittest
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fusedlayers import trace, use_backend
+from fusedlayers_torch.functional import (
+    FusedCrossEntropyLoss,
+    FusedLinearCrossEntropyLoss,
+    cross_entropy,
+    linear_cross_entropy,
+)
+from tests.environment import for_each
+from tests.ops.cross_entropy import class_weights
+from tests.ops.harness import Draws, Given, OpSuite
+from tests.pytorch.op_support import TorchOps
+from tests.pytorch.support import DEVICE
+
+needs_stock_linear_loss = unittest.skipUnless(hasattr(F, "linear_cross_entropy"), "torch is older than 2.13")
+
+
+class LossContractTest(OpSuite, TorchOps):
+    @for_each(
+        one_row=((9,), ()),
+        sequences=((2, 9, 5), (2, 5)),
+        images=((2, 9, 2, 3), (2, 2, 3)),
+    )
+    def test_shapes(self, shapes):
+        draw = Draws()
+        given = {
+            "input": draw(*shapes[0]),
+            "target": np.asarray(draw.labels(9, *shapes[1])),
+            "weight": class_weights(9),
+        }
+        for reduction in ("mean", "none"):
+            self.assert_matches(cross_entropy, F.cross_entropy, given | {"reduction": reduction})
+
+    def test_one_row_with_a_list_of_one_label(self):
+        logits = Draws()(9)._replace(trainable=False)  # torch's own backward refuses this form
+        self.assert_matches(cross_entropy, F.cross_entropy, {"input": logits, "target": np.array([4])})
+
+    def test_no_rows(self):
+        tensors = self.tensors({"input": Draws()(0, 9), "target": Draws().labels(9, 0)})
+        for reduction in ("mean", "sum", "none"):
+            with self.served_by():
+                found = cross_entropy(**tensors, reduction=reduction)
+            torch.testing.assert_close(found, F.cross_entropy(**tensors, reduction=reduction), equal_nan=True)
+
+    def test_legacy_arguments(self):
+        given = {"input": Draws()(4, 9), "target": Draws().labels(9, 4), "size_average": False}
+        with self.warns("size_average"):
+            self.assert_matches(cross_entropy, F.cross_entropy, given)
+
+    def test_smoothing_over_minus_infinity_is_infinite(self):
+        tensors = self.tensors({"input": Draws()(2, 20), "target": np.array([1, 2])})
+        tensors["input"].data[0, 1] = tensors["input"].data[1, 7] = -torch.inf
+        for smoothing in (0.0, 0.1):
+            options = {"reduction": "none", "label_smoothing": smoothing}
+            with self.served_by():
+                torch.testing.assert_close(
+                    cross_entropy(**tensors, **options), F.cross_entropy(**tensors, **options)
+                )
+
+    @for_each(kernels=None, portable="portable")
+    def test_float32_weights_beside_16_bit_logits_on(self, backend):
+        given = {"input": Draws("float16")(4, 9), "target": Draws().labels(9, 4), "weight": class_weights(9)}
+        found, _ = self.assert_matches(cross_entropy, F.cross_entropy, given, "float16", backend)
+        self.assertEqual(found["output 0"].dtype, torch.float16)
+
+    def test_stock_exception_types_still_catch(self):
+        logits, labels = torch.randn(4, 9, device=DEVICE), torch.zeros(4, dtype=torch.long, device=DEVICE)
+        for arguments in ((logits, labels[:3]), (logits, labels, torch.ones(8, device=DEVICE))):
+            with self.assertRaises(Exception) as stock:
+                F.cross_entropy(*arguments)
+            self.assertRaises(type(stock.exception), cross_entropy, *arguments)
+
+    def test_the_module_is_the_stock_one(self):
+        stock, fused = nn.CrossEntropyLoss(torch.rand(9)), FusedCrossEntropyLoss(torch.ones(9))
+        fused.load_state_dict(stock.state_dict())
+        self.assertIsInstance(fused, nn.CrossEntropyLoss)
+        self.assertTrue(torch.equal(fused.weight, stock.weight))
+
+    @needs_stock_linear_loss
+    @for_each(plain=((), "triton"), with_further_axes=((2, 3), "portable"))
+    def test_the_linear_module_loads_torchs_own(self, variant):
+        out_features, backend = variant
+        options = {
+            "out_features": out_features,
+            "bias": True,
+            "weight": torch.rand(9, device=DEVICE),
+            "device": DEVICE,
+        }
+        stock, fused = (
+            kind(8, 9, **options) for kind in (nn.LinearCrossEntropyLoss, FusedLinearCrossEntropyLoss)
+        )
+        fused.load_state_dict(stock.state_dict())
+        x, target = torch.randn(4, 8, device=DEVICE), torch.randint(9, (4, *out_features), device=DEVICE)
+        with use_backend("triton", "portable"), trace() as calls:
+            torch.testing.assert_close(fused(x, target), stock(x, target))
+        self.assertEqual([call.backend for call in calls], [backend])
+
+    @for_each(one_row=(), sequences=(2, 3))
+    def test_the_linear_loss_with_leading_axes(self, leading):
+        def plain(input, linear_weight, target):
+            rows = target.reshape(-1, 9) if target.is_floating_point() else target.flatten()
+            return F.cross_entropy(F.linear(input, linear_weight).reshape(-1, 9), rows)
+
+        draw = Draws()
+        given = {
+            "input": draw(*leading, 8),
+            "linear_weight": draw(9, 8),
+            "target": np.asarray(draw.labels(9, *leading)),
+        }
+        check = functools.partial(self.assert_matches, linear_cross_entropy, plain)
+        check(given)
+        check(given, backend="portable")
+        check(
+            given | {"target": Given(draw.generator.dirichlet(np.ones(9), leading), "float32", False)},
+            backend="portable",
+        )
