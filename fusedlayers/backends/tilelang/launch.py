@@ -1,0 +1,111 @@
+"""Compiles kernels and adds their launches to a plan.
+
+A kernel is specialised on its spec, its dtypes and which tensors are None; sizes and strides are run-time
+values. It is called through the C entry point of the library that TileLang builds, with plain addresses
+and the framework's stream, so no tensor is converted and torch and Paddle take the same path.
+
+A kernel's parameters come in this order: the block, the spec, tensors (or None), then annotated scalars.
+"""
+
+import ctypes
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import tilelang
+import tilelang.language as T
+from tilelang.language.eager.builder import Builder
+
+from fusedlayers.backends.tilelang.block import Array, Block
+from fusedlayers.host import Chip
+from fusedlayers.plan import Planner, Slot, places
+
+Int = Annotated[Any, "int32"]
+Long = Annotated[Any, "int64"]
+Float = Annotated[Any, "float32"]
+
+_C_TYPES: dict[str, Any] = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "float32": ctypes.c_float}
+_ANY_LENGTH = 2**48  # tensors are passed as flat arrays, and the kernels keep within them
+PASS_CONFIGS = {
+    "arith.z3_rlimit": 1,  # no index here needs the solver, whose attempts take most of a compile
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_loop_unswitching": True,
+    # The products are too thin to gain from Hopper's instructions, so all GPUs run the same code.
+    "tl.disable_warp_specialized": True,
+    "tl.disable_wgmma": True,
+}
+
+DTypes = tuple[str | None, ...]
+
+
+def target(chip: Chip) -> Any:
+    if chip.vendor == "cpu":
+        return "c"
+    return {"kind": "cuda", "arch": f"sm_{chip.arch}{'a' * chip.is_hopper}"}
+
+
+def load_library(function: Any, chip: Chip) -> ctypes.CDLL:
+    """From TileLang's disk cache, if it is there."""
+    compiled = tilelang.compile(
+        function, target=target(chip), execution_backend="cython", pass_configs=dict(PASS_CONFIGS)
+    )
+    return compiled.adapter.lib
+
+
+class Kernel:
+    """Decorates a kernel in place of `T.prim_func`. Its spec is hashable, and has `threads`."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.name = function.__name__.strip("_")
+        self._parameters = list(inspect.signature(function).parameters.values())[2:]
+        self._body = T.macro(function)
+        self._libraries: dict[tuple[Chip, Any, DTypes], ctypes.CDLL] = {}
+
+    def _scalar_types(self, dtypes: DTypes) -> list[str]:
+        return [parameter.annotation.__metadata__[0] for parameter in self._parameters[len(dtypes) :]]
+
+    def prim_func(self, chip: Chip, spec: Any, dtypes: DTypes) -> Any:
+        """Takes the tensors that are not None, the scalars, and the number of programs."""
+        names, builder = [parameter.name for parameter in self._parameters], Builder()
+        with builder.prim_func(self.name):
+            tensors = [
+                dtype and Array(T.arg(name, T.Tensor((_ANY_LENGTH,), dtype)))
+                for name, dtype in zip(names, dtypes, strict=False)
+            ]
+            scalars = [
+                T.arg(name, T.Var(name, dtype))
+                for name, dtype in zip(names[len(dtypes) :], self._scalar_types(dtypes), strict=True)
+            ]
+            programs = T.arg("programs", T.Var("programs", "int32"))
+            with T.Kernel(programs, threads=spec.threads) as program:
+                block = Block(program, programs, spec.threads, chip.vendor != "cpu")
+                self._body(block, spec, *tensors, *scalars)
+        return builder.get()
+
+    def launch(
+        self,
+        plan: Planner,
+        programs: int,
+        spec: Any,
+        tensors: Sequence[Slot | None],
+        scalars: Sequence[float],
+    ) -> None:
+        if not programs:
+            return
+        dtypes = tuple(None if slot is None else plan.host.dtype_names[slot.dtype] for slot in tensors)
+        key = (plan.chip, spec, dtypes)
+        if key not in self._libraries:
+            self._libraries[key] = load_library(self.prim_func(*key), plan.chip)
+        library, given = self._libraries[key], [slot for slot in tensors if slot]
+        kinds = [_C_TYPES[name] for name in (*self._scalar_types(dtypes), "int32")]
+        numbers = [kind(value) for kind, value in zip(kinds, (*scalars, programs), strict=True)]
+        # The CPU's entry point has no stream, and C lets it ignore that last argument.
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(given), *kinds, ctypes.c_void_p)
+        call, pick = signature(("call", library)), operator.itemgetter(*places(given))
+
+        def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
+            if call(*pick(addresses), *numbers, stream):
+                raise RuntimeError(f"{self.name} did not launch: {library.get_last_error().decode()}")
+
+        plan.add(step, tensors)

@@ -1,0 +1,157 @@
+"""Bias, dropout, residual and LayerNorm in one pass each way. A block holds one row at a time."""
+
+import tilelang.language as T
+
+from fusedlayers.backends.arguments import Norm
+from fusedlayers.backends.tilelang import normalizing
+from fusedlayers.backends.tilelang.block import Array, Block, divided, held
+from fusedlayers.backends.tilelang.dropout import Dropout, dropout_scalars
+from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
+from fusedlayers.backends.tilelang.tiles import RowStream, Shape, Tile, vector_length
+from fusedlayers.plan import Planner, Slot
+
+
+def _vector(row: Tile, memory: Array | None) -> Array | None:
+    return memory and row.load(memory, stride=0)
+
+
+@Kernel
+def _residual_norm_forward(
+    block: Block,
+    shape: Shape,
+    branch: Array,
+    branch_bias: Array | None,
+    residual: Array,
+    weight: Array | None,
+    bias: Array | None,
+    seed: Array | None,
+    out: Array,
+    summed: Array | None,
+    stats: Array | None,
+    vectors: Int,
+    eps: Float,
+    threshold: Long,
+    keep_scale: Float,
+) -> None:
+    row = Tile(block, shape, block.programs, vectors, block.program)
+    incoming, skip = row.load(branch), row.load(residual)
+    offsets = _vector(row, branch_bias)
+    values = block.registers(row.size)
+    for i in row.each():
+        values[i] = incoming[i] + offsets[i] if offsets is not None else incoming[i]
+    if seed is not None:
+        Dropout(row, seed, threshold, keep_scale).apply(row, values)
+    for i in row.each():
+        values[i] += skip[i]
+    if summed is not None:
+        row.store(summed, values.__getitem__)
+
+    normalized = normalizing.normalize(row, values, eps, stats, block.program)
+    factors, addends = _vector(row, weight), _vector(row, bias)
+    for i in row.each():
+        values[i] = normalized(i) * factors[i] if factors is not None else normalized(i)
+        if addends is not None:
+            values[i] += addends[i]
+    row.store(out, values.__getitem__)
+
+
+@Kernel
+def _residual_norm_backward(
+    block: Block,
+    shape: Shape,
+    grad_out: Array,
+    summed: Array,
+    stats: Array,
+    weight: Array | None,
+    seed: Array | None,
+    grad_summed: Array | None,
+    grad_branch: Array | None,
+    partials: Array | None,
+    rows: Int,
+    vectors: Int,
+    threshold: Long,
+    keep_scale: Float,
+) -> None:
+    first = Tile(block, shape, rows, vectors, block.program)
+    inputs, upstreams = RowStream(first, summed), RowStream(first, grad_out)
+    factors = _vector(first, weight)
+    dropout = None if seed is None else Dropout(first, seed, threshold, keep_scale)
+    totals = block.zeros(3, first.size)  # for the norm's weight, its bias and the branch's bias
+
+    for step in T.serial(divided(rows - block.program + block.programs - 1, block.programs)[0]):
+        row = first.at(held(block.program + step * block.programs))
+        kept = normalizing.load_stats(row, stats, row.first_row)
+        following = first.at(row.first_row + block.programs)
+        values, upstream = inputs.advance(following), upstreams.advance(following)
+        normalized, grad = normalizing.renormalize(row, values, kept), block.registers(row.size)
+        for i in row.each():
+            totals[0, i] += upstream[i] * normalized[i]
+            totals[1, i] += upstream[i]
+            grad[i] = upstream[i] * factors[i] if factors is not None else upstream[i]
+        normalizing.through_norm(row, grad, normalized, kept)
+        if grad_summed is not None:
+            row.store(grad_summed, grad.__getitem__)
+        if dropout is not None:
+            dropout.apply(row, grad)
+        if grad_branch is not None:
+            row.store(grad_branch, grad.__getitem__)
+        for i in row.each():
+            totals[2, i] += grad[i]
+
+    if partials is not None:
+        for index in block.unrolled(3):
+            first.at(3 * block.program + index).store(partials, lambda k: totals[index, k])
+
+
+def norm_forward(
+    plan: Planner,
+    rows: int,
+    branch: Slot,
+    out: Slot,
+    norm: Norm,
+    branch_bias: Slot | None,
+    residual: Slot,
+    rate: float,
+    seed: Slot | None,
+    summed: Slot | None,
+    stats: Slot | None,
+) -> None:
+    """`out` is the LayerNorm of `summed = residual + dropout(branch + branch_bias)`."""
+    width, inputs = branch.shape[-1], [branch, branch_bias, residual, norm.weight, norm.bias]
+    shape = normalizing.forward_shape(width, vector_length(plan, branch, inputs, width))
+    tensors = [*inputs, seed if rate else None, out, summed, stats]
+    scalars = (width // shape.vector, norm.eps, *dropout_scalars(rate))
+    _residual_norm_forward.launch(plan, rows, shape, tensors, scalars)
+
+
+def norm_backward(
+    plan: Planner,
+    rows: int,
+    grad_out: Slot,
+    norm: Norm,
+    want_partials: bool,
+    summed: Slot,
+    stats: Slot,
+    rate: float,
+    seed: Slot | None,
+    grad_summed: Slot | None,
+    grad_branch: Slot | None,
+) -> Slot | None:
+    """Fill the two gradients, and return the vectors' partial sums [programs, 3 * width]."""
+    width = grad_out.shape[-1]
+    shape = normalizing.backward_shape(width, vector_length(plan, grad_out, [summed, norm.weight], width))
+    programs = min(rows, normalizing.resident_programs(plan, shape))
+    partials = plan.empty((programs, 3 * width), plan.float32) if want_partials else None
+    tensors = [
+        grad_out,
+        summed,
+        stats,
+        norm.weight,
+        seed if rate else None,
+        grad_summed,
+        grad_branch,
+        partials,
+    ]
+    scalars = (rows, width // shape.vector, *dropout_scalars(rate))
+    _residual_norm_backward.launch(plan, programs, shape, tensors, scalars)
+    return partials

@@ -1,0 +1,156 @@
+"""Moves tiles of a matrix between memory and a block's registers, up to 16 bytes at a time.
+
+Columns, offsets and strides are counted in vectors, which is how the compiler knows their alignment.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import tilelang.language as T
+
+from fusedlayers.backends.tilelang.block import WARP, Array, Block, Value, held, when, where
+from fusedlayers.plan import Planner, Slot
+
+_MAX_ROW_THREADS = 512  # leaves each 128 registers
+
+
+def cdiv(count: Value, size: Value) -> Value:
+    return (count + size - 1) // size
+
+
+def wide(index: Value) -> Value:
+    return T.cast(index, "int64")
+
+
+def full_vector(plan: Planner, slot: Slot) -> int:
+    return 4 if slot.dtype == plan.float32 else 8
+
+
+def vector_length(plan: Planner, main: Slot, others: list[Slot | None], *counts: int) -> int:
+    """The most elements, up to 16 bytes of `main`, that divide `counts` and keep every access aligned."""
+    aligned = all(slot.aligned for slot in (main, *others) if slot)
+    return math.gcd(full_vector(plan, main), *counts) if aligned else 1
+
+
+class Shape(NamedTuple):
+    """Of a tile, whose vectors are dealt to the threads in turn."""
+
+    threads: int
+    rows: int
+    span: int  # vectors in a row
+    vector: int
+
+    @property
+    def chunks(self) -> int:
+        """Vectors that each thread holds."""
+        return self.rows * self.span // self.threads
+
+    @property
+    def columns(self) -> int:
+        return self.span * self.vector
+
+
+def whole_row(width: int, vector: int, elements_per_thread: int) -> Shape:
+    threads = min(_MAX_ROW_THREADS, WARP * cdiv(width, WARP * elements_per_thread))
+    return Shape(threads, 1, threads * cdiv(width // vector, threads), vector)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tile of a matrix that has `height` rows of `vectors` vectors. A thread holds `size` elements of it.
+
+    Where the tile overhangs, loads repeat the matrix's last row or vector. Having no branch, they are all
+    issued before the first is needed. Sums must leave those elements out, with `masked`.
+    """
+
+    block: Block
+    shape: Shape
+    height: Value
+    vectors: Value
+    first_row: Value = 0
+    first_vector: Value = 0
+
+    @property
+    def size(self) -> int:
+        return self.shape.chunks * self.shape.vector
+
+    def at(self, row: Value, vector: Value = 0) -> "Tile":
+        return replace(self, first_row=row, first_vector=vector)
+
+    def each(self) -> Iterator[Value]:
+        return self.block.each(self.size)
+
+    def place(self, chunk: Value) -> tuple[Value, Value]:
+        """The row and the vector, within the tile, of one of this thread's chunks."""
+        index = chunk * self.shape.threads + self.block.thread
+        return (0, index) if self.shape.rows == 1 else (index // self.shape.span, index % self.shape.span)
+
+    def position(self, chunk: Value) -> tuple[Value, Value]:
+        """The same, within the matrix."""
+        row, vector = self.place(chunk)
+        return self.first_row + row, self.first_vector + vector
+
+    def inside(self, chunk: Value) -> Value:
+        row, vector = self.position(chunk)
+        return (
+            vector < self.vectors if self.shape.rows == 1 else T.And(vector < self.vectors, row < self.height)
+        )
+
+    def masked(self, i: Value, value: Value) -> Value:
+        return where(self.inside(i // self.shape.vector), value)
+
+    def _address(self, row: Value, vector: Value, start: Value, stride: Value | None) -> Value:
+        stride = self.vectors if stride is None else stride
+        return held(wide(start) + wide(row) * wide(stride) + wide(vector)) * self.shape.vector
+
+    def load(self, memory: Array, start: Value = 0, stride: Value | None = None, planes: int = 0) -> Array:
+        """Registers [size] in the dtype of `memory`, or [planes, size] from matrices that lie side by side."""
+        values = self.block.registers(*[planes] * bool(planes), self.size, dtype=memory.dtype)
+        self.reload(values, memory, start, stride, planes)
+        return values
+
+    def reload(
+        self, values: Array, memory: Array, start: Value = 0, stride: Value | None = None, planes: int = 0
+    ) -> None:
+        length = self.shape.vector
+        for plane, chunk in self.block.each(planes or 1, self.shape.chunks):
+            row, vector = self.position(chunk)
+            row, vector = T.min(row, self.height - 1), T.min(vector, self.vectors - 1)
+            address = self._address(row, vector + plane * self.vectors, start, stride)
+            with self.block.vectorized(length) as lane:
+                index = (*[plane] * bool(planes), chunk * length + lane)
+                T.buffer_store(values.buffer, memory.buffer[address + lane], values.indices(index))
+
+    def store(
+        self, memory: Array, element: Callable[[Value], Value], start: Value = 0, stride: Value | None = None
+    ) -> None:
+        """Write `element(i)` for each of the thread's elements that lies in the matrix."""
+        length = self.shape.vector
+        for chunk in self.block.each(self.shape.chunks):
+            values = T.alloc_local((length,), "float32")
+            with self.block.unrolled(length) as lane:
+                T.buffer_store(values, element(chunk * length + lane), [lane])
+            address = self._address(*self.position(chunk), start, stride)
+            with when(self.inside(chunk)), self.block.vectorized(length) as lane:
+                memory[address + lane] = values[lane]
+
+
+class RowStream:
+    """Reads a block's rows of one matrix a step ahead, so that memory is busy while the block sums."""
+
+    def __init__(self, first: Tile, memory: Array, start: Value = 0, stride: Value | None = None) -> None:
+        self._source = memory, start, stride
+        self._next = first.load(*self._source)
+
+    def advance(self, following: Tile | None) -> Array:
+        """The row that was read last, as the reading of `following` begins."""
+        if following is None:
+            return self._next
+        values = following.block.registers(following.size, dtype=self._next.dtype)
+        for i in following.each():
+            T.buffer_store(values.buffer, self._next.buffer[tuple(values.indices(i))], values.indices(i))
+        with when(following.first_row < following.height):
+            following.reload(self._next, *self._source)
+        return values

@@ -1,0 +1,3 @@
+from tests.environment import require
+
+require("tilelang")
