@@ -134,7 +134,8 @@ class AttentionReader(_BlockReader):
         rate = 0.0
         if module.training:
             rate = getattr(module, self.weights_dropout)
-            rate = float(rate.p if isinstance(rate, nn.Module) else rate)  # Dynamo has no getattr on a float
+            # Dynamo cannot trace `getattr` on a symbolic float.
+            rate = float(rate.p if isinstance(rate, nn.Module) else rate)  # type: ignore[arg-type]
         return self.obstacle(found) or (
             self.options(found, x, autocast, rate, heads=out.in_features // head_size),
             BlockInputs(x, *self.parameters(found, x, autocast), **tensors),

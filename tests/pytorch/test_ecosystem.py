@@ -30,8 +30,10 @@ from tests.pytorch.support import (
     stock_layer,
 )
 from tests.pytorch.test_compile import OpRecorder
+from tests.thorough import if_thorough
 
 PADDED = SMALL._replace(padding="right", heads=1)
+KEEPING_PRODUCTS = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 
 
 def accumulated(model, inputs):
@@ -45,9 +47,7 @@ class CheckpointTest(TorchTest):
     @for_each(
         reentrant={"checkpoint_impl": CheckpointImpl.REENTRANT},
         not_reentrant={},
-        selective={
-            "context_fn": functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-        },
+        **if_thorough(selective={"context_fn": KEEPING_PRODUCTS}),
     )
     def test_wrapped_layers_of_a_packed_stack(self, options):
         layer, norm = stock_layer(PADDED, dropout=0.3), torch.nn.LayerNorm(PADDED.width, device=DEVICE)

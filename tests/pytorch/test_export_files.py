@@ -9,7 +9,7 @@ import torch
 from tests.environment import require, run_python
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import SMALL, TorchTest, layer_inputs, patched, stock_encoder
-from tests.thorough import THOROUGH
+from tests.thorough import thorough
 
 AXES = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
 DYNAMIC = {"src": AXES, "src_key_padding_mask": AXES}
@@ -36,12 +36,12 @@ class ExportedFileTest(TorchTest):
         self.example, self.other = example(2, 11, "right"), example(3, 7, "holes")
         self.expected = zeroing_padding(stock)(**self.other).detach()
 
+    @thorough
     def test_a_saved_program_loads_without_the_library(self):
         program, inputs, out = (str(self.folder / name) for name in ("program.pt2", "inputs", "out"))
-        example = self.other | {"src_key_padding_mask": ~self.other["src_key_padding_mask"]}
-        example, shapes = (self.example, DYNAMIC) if THOROUGH else (example, None)
         with self.on_triton(["portable"] * 4), torch.no_grad():
-            torch.export.save(torch.export.export(self.fused, (), example, dynamic_shapes=shapes), program)
+            exported = torch.export.export(self.fused, (), self.example, dynamic_shapes=DYNAMIC)
+        torch.export.save(exported, program)
         torch.save(self.other, inputs)
         result = run_python("-c", RUN_WITHOUT_THE_LIBRARY, program, inputs, out)
         self.assertEqual(result.returncode, 0, result.stderr)
