@@ -1,3 +1,5 @@
 from tests.environment import require
+from tests.tilelang_backend.header import precompile_when_needed
 
 require("tilelang")
+precompile_when_needed()

@@ -1,5 +1,7 @@
 """AdaLN: `gate * (scale * layer_norm(x) + shift)`. A block holds one row at a time."""
 
+# ruff: noqa: B023  (each lambda is called at once, as the kernel is traced)
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +11,7 @@ from fusedlayers.backends.arguments import AdaNorm
 from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, Value, divided, held
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
-from fusedlayers.backends.tilelang.tiles import RowStream, Shape, Tile, vector_length, wide
+from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length, wide
 from fusedlayers.plan import Planner, Slot
 
 _SCALE, _SHIFT, _GATE = range(3)
@@ -131,7 +133,7 @@ def _ada_norm_backward(
     first = Tile(block, spec.shape, tokens, vectors, part)
     strides = [scale_sample, scale_token, shift_sample, shift_token, gate_sample, gate_token]
     modulations = _Modulations(spec, sample, [scale, shift, gate], strides)
-    inputs, upstreams = RowStream(first, x, start), RowStream(first, grad_out, start)
+    rows = normalizing.BackwardRows(first, x, grad_out, stats, held(sample * tokens))
     modulations.load(first, per_token=False)
     of_scale = _Gradient(first, grad_scale, spec.per_token[_SCALE])
     of_shift = _Gradient(first, grad_shift, spec.per_token[_SHIFT])
@@ -139,11 +141,8 @@ def _ada_norm_backward(
 
     for step in T.serial(1 if all(spec.per_token) else divided(tokens - part + parts - 1, parts)[0]):
         row = first.at(held(part + step * parts))
-        kept = normalizing.load_stats(row, stats, sample * tokens + row.first_row)
         modulations.load(row, per_token=True)
-        following = None if all(spec.per_token) else first.at(row.first_row + parts)
-        values, upstream = inputs.advance(following), upstreams.advance(following)
-        normalized = normalizing.renormalize(row, values, kept)
+        normalized, upstream = rows.advance(row, None if all(spec.per_token) else parts)
         of_gate.add(row, start, lambda i: upstream[i] * modulations.applied(i, normalized[i], scale_offset))
         of_shift.add(row, start, lambda i: modulations.gated(i, upstream[i]))
         of_scale.add(row, start, lambda i: modulations.gated(i, upstream[i]) * normalized[i])
@@ -151,7 +150,7 @@ def _ada_norm_backward(
             grad = block.registers(row.size)
             for k in row.each():
                 grad[k] = modulations.gated(k, upstream[k]) * modulations.factor(k, scale_offset)
-            normalizing.through_norm(row, grad, normalized, kept)
+            rows.through_norm(row, grad, normalized)
             row.store(grad_x, grad.__getitem__, start)
 
     for gradient in (of_scale, of_shift, of_gate):

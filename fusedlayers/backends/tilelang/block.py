@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tilelang.language as T
+from tilelang.language.eager.builder import Builder
 
 Value = Any  # an expression in a kernel, or a Python number
 WARP = 32
@@ -88,6 +89,11 @@ class Block:
 
     def shared(self, *shape: int, dtype: str = "float32") -> Array:
         return Array((T.alloc_shared if self.on_gpu else T.alloc_local)(shape, dtype))
+
+    def leave_room_for(self, blocks: int) -> None:
+        """Cap each thread's registers, so that this many blocks fit on a multiprocessor."""
+        if self.on_gpu:
+            Builder.current().eval(T.annotate_min_blocks_per_sm(blocks))
 
     def synchronize(self) -> None:
         if self.on_gpu:

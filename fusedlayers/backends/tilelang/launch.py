@@ -31,10 +31,13 @@ PASS_CONFIGS = {
     "arith.z3_rlimit": 1,  # no index here needs the solver, whose attempts take most of a compile
     "tl.disable_safe_memory_legalize": True,
     "tl.disable_loop_unswitching": True,
+    "tl.disable_shared_memory_reuse": True,
     # The products are too thin to gain from Hopper's instructions, so all GPUs run the same code.
     "tl.disable_warp_specialized": True,
     "tl.disable_wgmma": True,
 }
+# Division and roots within 2 ulps, as in Triton. The exact ones branch, which holds up a warp's other work.
+NVCC_FLAGS = ["--prec-div=false", "--prec-sqrt=false"]
 
 DTypes = tuple[str | None, ...]
 
@@ -45,10 +48,18 @@ def target(chip: Chip) -> Any:
     return {"kind": "cuda", "arch": f"sm_{chip.arch}{'a' * chip.is_hopper}"}
 
 
+def dtype_names(plan: Planner, tensors: Sequence[Slot | None]) -> DTypes:
+    return tuple(None if slot is None else plan.host.dtype_names[slot.dtype] for slot in tensors)
+
+
 def load_library(function: Any, chip: Chip) -> ctypes.CDLL:
     """From TileLang's disk cache, if it is there."""
     compiled = tilelang.compile(
-        function, target=target(chip), execution_backend="cython", pass_configs=dict(PASS_CONFIGS)
+        function,
+        target=target(chip),
+        execution_backend="cython",
+        pass_configs=dict(PASS_CONFIGS),
+        compile_flags=None if chip.vendor == "cpu" else list(NVCC_FLAGS),
     )
     return compiled.adapter.lib
 
@@ -78,7 +89,7 @@ class Kernel:
                 for name, dtype in zip(names[len(dtypes) :], self._scalar_types(dtypes), strict=True)
             ]
             programs = T.arg("programs", T.Var("programs", "int32"))
-            with T.Kernel(programs, threads=spec.threads) as program:
+            with builder.with_frame(T.Kernel(programs, threads=spec.threads)) as program:
                 block = Block(program, programs, spec.threads, chip.vendor != "cpu")
                 self._body(block, spec, *tensors, *scalars)
         return builder.get()
@@ -93,7 +104,7 @@ class Kernel:
     ) -> None:
         if not programs:
             return
-        dtypes = tuple(None if slot is None else plan.host.dtype_names[slot.dtype] for slot in tensors)
+        dtypes = dtype_names(plan, tensors)
         key = (plan.chip, spec, dtypes)
         if key not in self._libraries:
             self._libraries[key] = load_library(self.prim_func(*key), plan.chip)

@@ -13,7 +13,8 @@ from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, full_vector, 
 from fusedlayers.plan import Planner, Slot
 
 _THREADS = 256
-_PROGRAMS_PER_MULTIPROCESSOR = 2  # as many as fit with 128 registers in each thread
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_NARROW = 32  # the padded weights of up to four streams
 _MAX_PARTS = 16  # the kernel that follows reads them all
 
 
@@ -36,6 +37,8 @@ def _summed_product(
     squares: Array | None,
 ) -> Any:
     """The sum over `steps` of the products of the two `tiles_at(step)`, each loaded a step ahead."""
+    if spec.thin.columns == _NARROW:  # wider accumulators would spill
+        block.leave_room_for(_PROGRAMS_PER_MULTIPROCESSOR)
     first, first_thin = tiles_at(0)
     values, factors = first.load(x), first_thin.load(other, stride=other_stride)
     dtype = "bfloat16" if x.dtype == "bfloat16" else "float32"
@@ -48,8 +51,8 @@ def _summed_product(
         left.fill(tile, values)
         right.fill(thin, factors)
         if squares is not None:
-            for k in tile.each():
-                squares[k // tile.shape.vector] += tile.masked(k, values[k] * values[k])
+            for chunk in block.each(tile.shape.chunks):
+                squares[chunk] += tile.chunk_sum(chunk, lambda k: values[k] * values[k])
         if step + 1 < steps:
             following, following_thin = tiles_at(step + 1)
             following.reload(values, x)
@@ -143,7 +146,7 @@ def _launch(plan: Planner, streams: Streams, x: Slot, other: Slot, over_tokens: 
     depth, weights = streams.n * streams.width, padded_weights(streams.weights)
     vector = vector_length(plan, x, [], depth)
     # A step reads up to 16 KB of x. Wider accumulators and shorter loads take more registers.
-    kept = 128 if weights == 32 and vector == full_vector(plan, x) else 64
+    kept = 128 if weights == _NARROW and vector == full_vector(plan, x) else 64
     summed = 64 if vector == 8 and weights <= 64 else WARP
     rows, columns = (summed, kept) if over_tokens else (kept, summed)
     spec = _Spec(

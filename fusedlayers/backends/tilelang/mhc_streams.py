@@ -1,5 +1,7 @@
 """mHC's passes over one token's streams. A thread holds the same few columns of every stream."""
 
+# ruff: noqa: B023  (each lambda is called at once, as the kernel is traced)
+
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -96,14 +98,14 @@ def _add_to_streams_backward(
         grads = tile.load(grad_out, stride=n * vectors, planes=n)
         if grad_h_post is not None:
             added = tile.load(layer_out)
-            for row, lane in block.each(n, spec.vector):
-                products[row] += tile.masked(lane, grads[row, lane] * added[lane])
+            for row in block.each(n):
+                products[row] += tile.chunk_sum(0, lambda i: grads[row, i] * added[i])
         if grad_layer_out is not None:
             tile.store(grad_layer_out, lambda i: _combination(post, 0, grads, i, n))
     if grad_h_post is not None:
         block.sum(products)
         for row in block.each(n):
-            if block.thread == row:
+            if block.thread == 0:
                 grad_h_post[wide(token) * n + row] = products[row]
 
 
@@ -124,11 +126,10 @@ def _mixing_weights_gradient(
         tile = _tile(block, spec, vectors, token, across)
         streams = tile.load(x, stride=n * vectors, planes=n)
         of_res, of_layer = tile.load(grad_res, stride=n * vectors, planes=n), tile.load(grad_layer)
-        for lane, j in block.each(spec.vector, n):
-            if tile.inside(0):
-                products[j] += of_layer[lane] * streams[j, lane]
-                for row in block.unrolled(n):
-                    products[n + row * n + j] += of_res[row, lane] * streams[j, lane]
+        for j in block.each(n):
+            products[j] += tile.chunk_sum(0, lambda i: of_layer[i] * streams[j, i])
+            for row in block.unrolled(n):
+                products[n + row * n + j] += tile.chunk_sum(0, lambda i: of_res[row, i] * streams[j, i])
     block.sum(products)
     for k in block.each(n + n * n):
         if block.thread == 0:

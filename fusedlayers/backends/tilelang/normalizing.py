@@ -28,9 +28,9 @@ def resident_programs(plan: Planner, shape: Shape) -> int:
 
 def _means(row: Tile, *terms: Element) -> Array:
     means = row.block.zeros(len(terms))
-    for i in row.each():
+    for chunk in row.block.each(row.shape.chunks):
         for index, term in enumerate(terms):
-            means[index] += row.masked(i, term(i))
+            means[index] += row.chunk_sum(chunk, term)
     row.block.sum(means)
     for index in row.block.each(len(terms)):
         means[index] /= T.cast(row.vectors * row.shape.vector, "float32")
@@ -49,22 +49,37 @@ def normalize(row: Tile, values: Array, eps: Value, stats: Array | None, index: 
     return lambda i: (values[i] - mean[0]) * spread[0]
 
 
-def load_stats(row: Tile, stats: Array, index: Value) -> Array:
-    kept = row.block.registers(2)
-    for i in row.block.each(2):
-        kept[i] = stats[2 * wide(index) + i]
-    return kept
+class BackwardRows:
+    """Reads a block's rows a step ahead, so that memory is busy while the block sums.
 
+    `offset` is the number of rows in `x`, `grad_out` and `stats` before the tiles' matrix.
+    """
 
-def renormalize(row: Tile, values: Array, kept: Array) -> Array:
-    normalized = row.block.registers(row.size)
-    for i in row.each():
-        normalized[i] = (values[i] - kept[0]) * kept[1]
-    return normalized
+    def __init__(self, first: Tile, x: Array, grad_out: Array, stats: Array, offset: Value = 0) -> None:
+        self._sources, self._stats, self._offset = (x, grad_out), stats, offset
+        self._next = [first.block.registers(first.size, dtype=source.dtype) for source in self._sources]
+        self._next_stats, self._inverse_deviation = first.block.registers(2), first.block.registers(1)
+        self._read(first)
 
+    def _read(self, row: Tile) -> None:
+        for values, source in zip(self._next, self._sources, strict=True):
+            row.reload(values, source, wide(self._offset) * row.vectors)
+        for i in row.block.each(2):
+            self._next_stats[i] = self._stats[2 * wide(self._offset + row.first_row) + i]
 
-def through_norm(row: Tile, grad: Array, normalized: Array, kept: Array) -> None:
-    """Turn `grad` from the gradient of the normalized row into that of the row itself."""
-    means = _means(row, grad.__getitem__, lambda i: grad[i] * normalized[i])
-    for i in row.each():
-        grad[i] = (grad[i] - (means[0] + normalized[i] * means[1])) * kept[1]
+    def advance(self, row: Tile, step: Value | None) -> tuple[Array, Array]:
+        """`row` normalized, and its gradient. Starts to read the row `step` further on, if there is one."""
+        normalized, upstream = row.block.registers(row.size), row.block.registers(row.size)
+        for i in row.each():
+            normalized[i] = (self._next[0][i] - self._next_stats[0]) * self._next_stats[1]
+            upstream[i], self._inverse_deviation[0] = self._next[1][i], self._next_stats[1]
+        if step is not None:
+            with when(row.first_row + step < row.height):
+                self._read(row.at(row.first_row + step))
+        return normalized, upstream
+
+    def through_norm(self, row: Tile, grad: Array, normalized: Array) -> None:
+        """Turn `grad` from the gradient of the normalized row into that of the row itself."""
+        means = _means(row, grad.__getitem__, lambda i: grad[i] * normalized[i])
+        for i in row.each():
+            grad[i] = (grad[i] - (means[0] + normalized[i] * means[1])) * self._inverse_deviation[0]

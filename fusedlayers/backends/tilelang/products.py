@@ -19,10 +19,8 @@ def padded_weights(weights: int) -> int:
     return max(32, 1 << (weights - 1).bit_length())
 
 
-def _rounded(value: Value, dtype: str) -> Value:
-    if dtype == "bfloat16":
-        return T.cast(T.cast(value, dtype), "float32")
-    # To the nearest tf32, where tensor cores would truncate. Adding to a NaN's bits could make it a number.
+def _nearest_tf32(value: Value) -> Value:
+    """Tensor cores would truncate. A NaN gets no half step, which could carry it over to zero."""
     bits = held(T.reinterpret(held(value), "int32"))
     half_step = where((bits & _EXPONENT) != _EXPONENT, T.int32(_TF32_STEP // 2))
     return T.reinterpret((bits + half_step) & -_TF32_STEP, "float32")
@@ -38,7 +36,7 @@ class Operand:
     def fill(self, tile: Tile, values: Array) -> None:
         """From what `tile` loaded, with zeros where it overhangs."""
         block, length, dtype = tile.block, tile.shape.vector, self.parts[0].dtype
-        fits = values.dtype in ("bfloat16", "float16" if dtype == "float32" else None)
+        to_tf32 = dtype == values.dtype == "float32"
         for chunk in block.each(tile.shape.chunks):
             row, vector = tile.place(chunk)
             rest, part = T.alloc_local((length,), "float32"), Array(T.alloc_local((length,), dtype))
@@ -46,7 +44,7 @@ class Operand:
                 T.buffer_store(rest, tile.masked(chunk * length, values[chunk * length + lane]), [lane])
             for target in self.parts:
                 with block.unrolled(length) as lane:
-                    part[lane] = rest[lane] if fits else _rounded(rest[lane], dtype)
+                    part[lane] = _nearest_tf32(rest[lane]) if to_tf32 else rest[lane]
                     T.buffer_store(rest, rest[lane] - part[lane], [lane])
                 with block.vectorized(length) as lane:
                     T.buffer_store(target.buffer, part.buffer[lane], [row, vector * length + lane])
@@ -69,5 +67,6 @@ def multiply(block: Block, left: Operand, right: Operand, total: Any, **transpos
     T.evaluate(T.clear(total))
     for i, j in ((1, 0), (0, 1), (0, 0)):  # the small terms first; that of both low parts is too small
         if i < len(left.parts) and j < len(right.parts):
-            T.evaluate(T.gemm(left.parts[i].buffer, right.parts[j].buffer, total, **transposes))
+            operands = left.parts[i].buffer, right.parts[j].buffer
+            T.evaluate(T.gemm(*operands, total, policy=T.GemmWarpPolicy.FullRow, **transposes))
     block.synchronize()

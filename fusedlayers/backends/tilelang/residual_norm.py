@@ -1,5 +1,7 @@
 """Bias, dropout, residual and LayerNorm in one pass each way. A block holds one row at a time."""
 
+# ruff: noqa: B023  (each lambda is called at once, as the kernel is traced)
+
 import tilelang.language as T
 
 from fusedlayers.backends.arguments import Norm
@@ -7,7 +9,7 @@ from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, divided, held
 from fusedlayers.backends.tilelang.dropout import Dropout, dropout_scalars
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
-from fusedlayers.backends.tilelang.tiles import RowStream, Shape, Tile, vector_length
+from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length
 from fusedlayers.plan import Planner, Slot
 
 
@@ -73,22 +75,20 @@ def _residual_norm_backward(
     keep_scale: Float,
 ) -> None:
     first = Tile(block, shape, rows, vectors, block.program)
-    inputs, upstreams = RowStream(first, summed), RowStream(first, grad_out)
+    reader = normalizing.BackwardRows(first, summed, grad_out, stats)
     factors = _vector(first, weight)
     dropout = None if seed is None else Dropout(first, seed, threshold, keep_scale)
     totals = block.zeros(3, first.size)  # for the norm's weight, its bias and the branch's bias
 
     for step in T.serial(divided(rows - block.program + block.programs - 1, block.programs)[0]):
         row = first.at(held(block.program + step * block.programs))
-        kept = normalizing.load_stats(row, stats, row.first_row)
-        following = first.at(row.first_row + block.programs)
-        values, upstream = inputs.advance(following), upstreams.advance(following)
-        normalized, grad = normalizing.renormalize(row, values, kept), block.registers(row.size)
+        normalized, grad = reader.advance(row, block.programs)
         for i in row.each():
-            totals[0, i] += upstream[i] * normalized[i]
-            totals[1, i] += upstream[i]
-            grad[i] = upstream[i] * factors[i] if factors is not None else upstream[i]
-        normalizing.through_norm(row, grad, normalized, kept)
+            totals[0, i] += grad[i] * normalized[i]
+            totals[1, i] += grad[i]
+            if factors is not None:
+                grad[i] *= factors[i]
+        reader.through_norm(row, grad, normalized)
         if grad_summed is not None:
             row.store(grad_summed, grad.__getitem__)
         if dropout is not None:

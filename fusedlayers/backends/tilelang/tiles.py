@@ -62,7 +62,7 @@ class Tile:
     """A tile of a matrix that has `height` rows of `vectors` vectors. A thread holds `size` elements of it.
 
     Where the tile overhangs, loads repeat the matrix's last row or vector. Having no branch, they are all
-    issued before the first is needed. Sums must leave those elements out, with `masked`.
+    issued before the first is needed. Sums must leave those elements out, with `masked` or `chunk_sum`.
     """
 
     block: Block
@@ -101,12 +101,20 @@ class Tile:
     def masked(self, i: Value, value: Value) -> Value:
         return where(self.inside(i // self.shape.vector), value)
 
+    def chunk_sum(self, chunk: Value, element: Callable[[Value], Value]) -> Value:
+        """The sum of `element(i)` over one chunk, or zero if that overhangs."""
+        total = Array(T.alloc_local((1,), "float32"))
+        total[0] = 0.0
+        with self.block.unrolled(self.shape.vector) as lane:
+            total[0] += element(chunk * self.shape.vector + lane)
+        return where(self.inside(chunk), total[0])
+
     def _address(self, row: Value, vector: Value, start: Value, stride: Value | None) -> Value:
         stride = self.vectors if stride is None else stride
         return held(wide(start) + wide(row) * wide(stride) + wide(vector)) * self.shape.vector
 
     def load(self, memory: Array, start: Value = 0, stride: Value | None = None, planes: int = 0) -> Array:
-        """Registers [size] in the dtype of `memory`, or [planes, size] from matrices that lie side by side."""
+        """Registers [size] in the dtype of `memory`, or [planes, size] from matrices side by side."""
         values = self.block.registers(*[planes] * bool(planes), self.size, dtype=memory.dtype)
         self.reload(values, memory, start, stride, planes)
         return values
@@ -135,22 +143,3 @@ class Tile:
             address = self._address(*self.position(chunk), start, stride)
             with when(self.inside(chunk)), self.block.vectorized(length) as lane:
                 memory[address + lane] = values[lane]
-
-
-class RowStream:
-    """Reads a block's rows of one matrix a step ahead, so that memory is busy while the block sums."""
-
-    def __init__(self, first: Tile, memory: Array, start: Value = 0, stride: Value | None = None) -> None:
-        self._source = memory, start, stride
-        self._next = first.load(*self._source)
-
-    def advance(self, following: Tile | None) -> Array:
-        """The row that was read last, as the reading of `following` begins."""
-        if following is None:
-            return self._next
-        values = following.block.registers(following.size, dtype=self._next.dtype)
-        for i in following.each():
-            T.buffer_store(values.buffer, self._next.buffer[tuple(values.indices(i))], values.indices(i))
-        with when(following.first_row < following.height):
-            following.reload(self._next, *self._source)
-        return values
