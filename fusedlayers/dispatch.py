@@ -3,7 +3,7 @@
 import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,14 +15,29 @@ from fusedlayers.host import Chip
 AUTO = "auto"
 PORTABLE = "portable"
 NKI = "nki"  # its kernels run outside plans, and only on padded batches
-_INSTALL_LINES = {  # the kernel back ends
-    "triton": "pip install 'triton>=3.6'",
-    "tilelang": "pip install 'tilelang>=0.1.16'",
-    "nki": "pip install 'nki>=0.6' torch-neuronx, from AWS's Neuron package index",
+
+
+class _KernelBackend(NamedTuple):
+    install: str
+    vendors: tuple[str, ...]
+    trains: bool = True
+    # Why a call is beyond it, if it covers less than the ops allow. Compilers trace this.
+    obstacle: Callable[[str, Any, Any], str | None] | None = None
+
+
+_KERNEL_BACKENDS = {
+    "triton": _KernelBackend("pip install 'triton>=3.6'", ("cuda", "hip", "cpu")),
+    "tilelang": _KernelBackend(
+        "pip install 'tilelang>=0.1.16'", ("cuda", "cpu"), True, tilelang_limits.obstacle
+    ),
+    NKI: _KernelBackend(
+        "it serves only PyTorch: pip install 'nki>=0.6' torch-neuronx, from AWS's Neuron package index",
+        ("neuron",),
+        False,
+        nki_limits.obstacle,
+    ),
 }
-# For the back ends that cover less than the ops allow. Compilers trace these, so they load no toolchain.
-_LIMITS = {"tilelang": tilelang_limits.obstacle, "nki": nki_limits.obstacle}
-_NAMES = (AUTO, *_INSTALL_LINES, PORTABLE)
+_NAMES = (AUTO, *_KERNEL_BACKENDS, PORTABLE)
 
 
 class BackendError(RuntimeError):
@@ -92,9 +107,18 @@ def load_backend(name: str) -> ModuleType:
 Limits = tuple[tuple[str, str | None], ...]
 
 
-def limits(op: str, options: Any, inputs: Any) -> Limits:
+def limits(op: str, options: Any, inputs: Any, gradients_on: bool) -> Limits:
     """For each named back end with limits of its own: its name, and why this call is beyond them."""
-    return tuple([(name, _LIMITS[name](op, options, inputs)) for name in named_backends if name in _LIMITS])
+    found: Limits = ()
+    for name in named_backends:
+        backend = _KERNEL_BACKENDS.get(name)
+        if backend is not None and backend.obstacle is not None:
+            reason = backend.obstacle(op, options, inputs)
+            # The mode decides, not the inputs: a block is chosen before the one ahead has made its input.
+            if reason is None and gradients_on and not backend.trains:
+                reason = "it serves only inference, but gradients are on; use no_grad()"
+            found += ((name, reason),)
+    return found
 
 
 @functools.cache
@@ -108,11 +132,7 @@ def choose(
             return Call(op, PORTABLE, "; ".join(refusals) or "named")
         if name == AUTO:
             return _choose_automatically(op, chip, dtype, obstacle)
-        limit = dict(limits).get(name)
-        if limit == nki_limits.PYTORCH_ONLY:  # said first, since nothing else would help
-            refusal: str | None = limit
-        else:
-            refusal = obstacle or _refusal(name, chip, dtype) or limit
+        refusal = obstacle or _refusal(name, chip, dtype) or dict(limits).get(name)
         if refusal is None:
             return Call(op, name, "named")
         refusals.append(f"{name} cannot run {op}: {refusal}")
@@ -120,15 +140,18 @@ def choose(
 
 
 def _choose_automatically(op: str, chip: Chip, dtype: str, obstacle: str | None) -> Call:
-    if chip.vendor == "cpu":
+    if chip.vendor not in ("cuda", "hip"):
         return Call(op, PORTABLE, "the tensors are not on a GPU")
     refusal = obstacle or _refusal("triton", chip, dtype)
     return Call(op, PORTABLE, refusal) if refusal else Call(op, "triton", "the tensors are on a GPU")
 
 
 def _refusal(name: str, chip: Chip, dtype: str) -> str | None:
+    known = _KERNEL_BACKENDS[name]
     try:
         backend = load_backend(name)
     except ImportError as error:
-        return f"{name} does not import ({error}); {_INSTALL_LINES[name]}"
+        return f"{name} does not import ({error}); {known.install}"
+    if chip.vendor not in known.vendors:
+        return f"it has no kernels for {chip.vendor} devices, only for {', '.join(known.vendors)}"
     return backend.refusal(chip, dtype)

@@ -15,7 +15,7 @@ FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 class Chip(NamedTuple):
     """What kernels are compiled for and sized to."""
 
-    vendor: str  # "cuda", "hip" or "cpu"
+    vendor: str  # "cuda", "hip", "cpu", or another device type of the framework's, such as "neuron"
     arch: int | str  # 90 for sm_90, or "gfx942"
     multiprocessors: int
 

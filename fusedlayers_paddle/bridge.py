@@ -19,6 +19,7 @@ from fusedlayers.ops.chain import (
     between_moves,
     kept_for_backward,
     link,
+    made_contiguous,
     returned,
     run_backward,
     run_forward,
@@ -57,7 +58,7 @@ def choose(op: type[Op], options: Any, inputs: Any) -> Call:
     host = host_for(inputs.x)
     obstacle = _storage_obstacle(host, inputs) or op.obstacle(options, inputs)
     chip = host.chip if host else CPU
-    limits = dispatch.limits(op.name, options, inputs)
+    limits = dispatch.limits(op.name, options, inputs, paddle.is_grad_enabled())
     return dispatch.choose(op.name, dispatch.named_backends, chip, options.compute_dtype, obstacle, limits)
 
 
@@ -67,7 +68,7 @@ def fall_back(op: type[Op], obstacle: str) -> str:
     return call.reason if obstacle in call.reason else obstacle
 
 
-def run_fused(op: type[Op], options: Any, inputs: Any) -> Any:
+def run_op(op: type[Op], options: Any, inputs: Any) -> Any:
     """Run one op on kernels, or return None if the caller should run its `portable` form."""
     call = choose(op, options, inputs)
     if call.backend == PORTABLE:
@@ -82,10 +83,7 @@ def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
     needs_seed = any([OPS[call.op].needs_seed(options) for call, options, _ in stages])
     seed = on_device(host, PaddleHost.draw_seed) if needs_seed else None
     chain, linked = link(x, seed, between_moves(stages, move))
-    tensors = [
-        tensor if tensor is None or index in chain.strided else contiguous(tensor)
-        for index, tensor in enumerate(linked)
-    ]
+    tensors = made_contiguous(linked, chain.strided, contiguous)
     trainable = [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]
     if not (trainable and paddle.is_grad_enabled()):
         return returned(on_device(host, run_forward, chain, tensors, False), chain.results)
@@ -173,6 +171,7 @@ class _Function(paddle.autograd.PyLayer):
             if tensor is not None and tensor.inplace_version > ctx.versions[index]:
                 raise RuntimeError(f"{request.name(index)} was changed in place between forward and backward")
 
+        kept = made_contiguous(kept, request.chain.strided, contiguous)  # a hook may change strides
         upstream = tuple(map(contiguous, upstream))
         grads = on_device(request.host, run_backward, request.chain, kept, upstream, request.needed)
         for index, found in enumerate(grads):

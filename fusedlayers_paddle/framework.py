@@ -29,7 +29,7 @@ class PaddleFramework(Framework):
 
     def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
         if paddle.in_dynamic_mode():
-            return bridge.run_fused(op, options, inputs)
+            return bridge.run_op(op, options, inputs)
         bridge.record_portable(op.name, bridge.STATIC_GRAPH)
         return None
 

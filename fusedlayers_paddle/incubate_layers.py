@@ -117,7 +117,7 @@ class FusedMultiHeadAttention(incubate.FusedMultiHeadAttention):
         out_weight = self.linear_weight.T if options.weights_out_in else self.linear_weight
         parameters = [*norm.values(), out_weight, self.linear_bias, *self._packed_projection()]
         inputs = BlockInputs(query, *parameters, **core_masks(mask, query.shape[1]))
-        return bridge.run_fused(AttentionBlock, options, inputs)
+        return bridge.run_op(AttentionBlock, options, inputs)
 
     def _portable_branch(self, x: Tensor, mask: Tensor | None) -> Tensor:
         weight, bias = self._packed_projection()
@@ -168,7 +168,7 @@ class FusedFeedForward(incubate.FusedFeedForward):
             weights_out_in=False,
             activation=activation_name(getattr(F, self._act_method)),
         )
-        return bridge.run_fused(MlpBlock, options, BlockInputs(src, *parameters.values()))
+        return bridge.run_op(MlpBlock, options, BlockInputs(src, *parameters.values()))
 
     def _portable_branch(self, x: Tensor) -> Tensor:
         hidden = getattr(F, self._act_method)(F.linear(x, self._linear1_weight, self._linear1_bias))
@@ -207,7 +207,7 @@ class FusedBiasDropoutResidualLayerNorm(incubate.FusedBiasDropoutResidualLayerNo
         check_block(x, "x", parameters | {"residual": residual}, self._epsilon)
         _, result_dtype = block_dtypes(residual, norm_first=False)
         options = ResidualNormOptions(result_dtype, self._epsilon, dropout_rate(self, self.dropout_rate))
-        return bridge.run_fused(ResidualNorm, options, ResidualNormInputs(x, residual, *parameters.values()))
+        return bridge.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, *parameters.values()))
 
     def extra_repr(self) -> str:
         """The base class's reads an attribute that it never sets."""

@@ -20,6 +20,7 @@ from fusedlayers.ops.chain import (
     between_moves,
     kept_for_backward,
     link,
+    made_contiguous,
     returned,
     run_backward,
     run_forward,
@@ -29,8 +30,6 @@ from fusedlayers.plan import Planner
 from fusedlayers_torch.host import PLAIN_TYPES, TorchHost, host_for
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
-
-NEURON_DEVICE = "neuron"  # the device type that torch-neuronx adds
 
 
 def _run_while_compiling(function: _Callable) -> _Callable:
@@ -71,29 +70,12 @@ def record_portable(op: str, reason: str) -> None:
 def _choose(
     op: str, names: tuple[str, ...], device: torch.device, dtype: str, obstacle: str | None, limits: Limits
 ) -> tuple[str, str]:
-    foreign = None if device.type in ("cuda", "cpu") else f"there are no kernels for {device.type} devices"
-    if NKI in names:
-        # Only NKI serves a foreign device, so that cannot be an obstacle for all.
-        own = dict(limits)
-        limits = tuple(
-            (name, own.get(name) or (_nki_limit(device) if name == NKI else foreign)) for name in names
-        )
-    elif foreign:
-        obstacle = foreign
     return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle, limits)[1:]
 
 
-def _nki_limit(device: torch.device) -> str | None:
-    if device.type != NEURON_DEVICE:
-        return f"the tensors are on {device.type}, not on a Neuron device"
-    # Not `_wants_gradients`: the MLP is chosen before attention has made its input, which may want one.
-    if torch.is_grad_enabled():
-        return "it serves only inference, but gradients are on; use torch.no_grad()"
-    return None
-
-
 def choose(op: type[Op], options: Any, inputs: Any) -> Call:
-    obstacle, limits = op.obstacle(options, inputs), dispatch.limits(op.name, options, inputs)
+    obstacle = op.obstacle(options, inputs)
+    limits = dispatch.limits(op.name, options, inputs, torch.is_grad_enabled())
     names, device = dispatch.named_backends, inputs.x.device
     return Call(op.name, *_choose(op.name, names, device, options.compute_dtype, obstacle, limits))
 
@@ -108,10 +90,7 @@ def run_op(op: type[Op], options: Any, inputs: Any) -> Any:
     if call.backend == PORTABLE:
         record_portable(op.name, call.reason)
         return None
-    tensors = [
-        tensor if tensor is None or index in op.STRIDED else tensor.contiguous()
-        for index, tensor in enumerate(inputs)
-    ]
+    tensors = made_contiguous(inputs, op.STRIDED, Tensor.contiguous)
     return run(tensors[0], [Stage(call, options, op.Inputs(*tensors))])
 
 
@@ -192,6 +171,12 @@ def on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) ->
 def _backward(
     host: TorchHost, chain: Chain, kept: Sequence[Any], grads: Sequence[Tensor], needed: tuple[bool, ...]
 ) -> list[Any]:
+    if not all(map(torch._C._has_storage, grads)):
+        raise RuntimeError(
+            "the fused kernels take no batched gradients: for is_grads_batched, vectorize or vmap over "
+            "backward, run forward under fusedlayers.use_backend('portable')"
+        )
+    kept = made_contiguous(kept, chain.strided, Tensor.contiguous)  # a saved-tensor hook may change strides
     with torch._C._DisableAutocast():  # backward may be called inside a region that forward was not in
         return on_device(host, run_backward, chain, kept, [grad.contiguous() for grad in grads], needed)
 
@@ -216,7 +201,10 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_double_backward()
         host, chain = ctx.request
-        return None, *_backward(host, chain, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
+        backward = _backward
+        if torch.compiler.is_compiling():  # compiled autograd, which must not trace into the plan
+            backward = torch.compiler.disable(_backward)
+        return None, *backward(host, chain, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
 
 
 # Skips the Python half of `Function.apply`, which serves only torch.func.

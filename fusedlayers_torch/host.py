@@ -16,7 +16,7 @@ PLAIN_TYPES = (torch.nn.Parameter, Tensor)  # a subclass need not keep its value
 
 def _chip(device: torch.device) -> Chip:
     if device.type != "cuda":
-        return CPU
+        return CPU if device.type == "cpu" else Chip(device.type, 0, 1)
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Chip("hip", card.gcnArchName.split(":")[0], card.multi_processor_count)

@@ -145,6 +145,9 @@ class AttentionBlock(Block):
         for name in ("key_mask", "mask"):
             if name in wanted:
                 mask = getattr(inputs, name)
+                if sequences.length == 1:  # a lone key's weight is 1; the kernel would leave rounding error
+                    grads[name] = plan.zeros(mask.shape, mask.dtype)
+                    continue
                 grads[name] = kernels.mask_gradient(
                     plan, qkv, attention, stats, grad_context, expectations, tuple(mask.shape), mask.dtype
                 )

@@ -104,7 +104,9 @@ class Block(Op):
         result = self.plan.dtypes[self.options.result_dtype]
         rows = (self.count, self.width)
         saved: dict[str, Layout] = (
-            {"normed": (rows, self.compute)} if self.options.norm_first else {"summed": (rows, result)}
+            {"normed": (rows, self.compute)}
+            if self.options.norm_first
+            else {"summed": (rows, self.norm_input_dtype(result))}
         )
         saved["norm_stats"] = ((self.count, 2), self.plan.float32)
         saved["projected"] = ((self.count, self.inner_widths()[0]), self.compute)
@@ -149,7 +151,7 @@ class Block(Op):
         if options.norm_first:
             kernels.norm_forward(plan, count, branch, out, None, *residual, **more)
         else:
-            summed = plan.empty((count, self.width), result) if keep else None
+            summed = plan.empty((count, self.width), self.norm_input_dtype(result)) if keep else None
             kernels.norm_forward(plan, count, branch, out, self.norm, *residual, summed, norm_stats, **more)
         return out, BlockSaved(normed, summed, norm_stats, **saved) if keep else None
 

@@ -5,7 +5,7 @@ op's other inputs. Ops in one chain share the seed, and so must use different dr
 last op may have several results.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers import dispatch
@@ -44,6 +44,15 @@ def link(x: Tensor, seed: Tensor | None, stages: Sequence[Stage]) -> tuple[Chain
         tensors += [inputs[field] for field in fields]
         links.append((call, options, tuple(fields)))
     return Chain(tuple(links), tuple(strided), OPS[call.op].results), tensors
+
+
+def made_contiguous(
+    tensors: Sequence[Tensor | None], strided: Collection[int], contiguous: Callable[[Tensor], Tensor]
+) -> list[Any]:
+    return [
+        tensor if tensor is None or index in strided else contiguous(tensor)
+        for index, tensor in enumerate(tensors)
+    ]
 
 
 def run_forward(host: Host, chain: Chain, tensors: Sequence[Tensor | None], keep: bool) -> list[Any]:

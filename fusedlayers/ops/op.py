@@ -84,6 +84,10 @@ class Op(ABC):
             for index, layout in enumerate(self.layouts())
         ]
 
+    def norm_input_dtype(self, result: DType) -> DType:
+        """In which a norm's input is kept. In a very narrow row, rounding would swamp the deviation."""
+        return result if self.inputs.x.shape[-1] >= 16 else self.plan.float32
+
     def refuse(self, field: str, expected: object) -> None:
         actual = list(getattr(self.inputs, field).shape)
         raise RuntimeError(f"{self.name}: {field} has shape {actual}, expected {expected}")

@@ -66,8 +66,8 @@ class ResidualNorm(Op):
             )
 
     def layouts(self) -> list[Layout | None]:
-        like_x = (tuple(self.inputs.x.shape), self.plan.dtypes[self.options.compute_dtype])
-        return [like_x, like_x, ((self._rows, 2), self.plan.float32)]
+        shape, result = tuple(self.inputs.x.shape), self.plan.dtypes[self.options.compute_dtype]
+        return [(shape, result), (shape, self.norm_input_dtype(result)), ((self._rows, 2), self.plan.float32)]
 
     def forward(self, keep: bool) -> tuple[Slot, ResidualNormSaved | None]:
         plan, inputs = self.plan, self.inputs

@@ -2,7 +2,6 @@ import threading
 import unittest
 
 from fusedlayers import BackendError, Call, dispatch, trace, use_backend
-from fusedlayers.backends.nki import limits as nki_limits
 from fusedlayers.host import CPU, Chip
 from tests.environment import run_python
 
@@ -27,10 +26,12 @@ class DispatchTest(unittest.TestCase):
         call = dispatch.choose("mlp", ("triton", "portable"), HOPPER, "float32", "too wide")
         self.assertEqual(call, Call("mlp", "portable", "triton cannot run mlp: too wide"))
 
-    def test_nki_says_first_that_it_serves_only_pytorch(self):
-        limits = (("nki", nki_limits.PYTORCH_ONLY),)
-        call = dispatch.choose("mlp", ("nki", "portable"), CPU, "float32", "too wide", limits)
-        self.assertEqual(call.reason, "nki cannot run mlp: it serves only PyTorch")
+    def test_a_back_end_is_refused_for_its_own_limits_and_for_foreign_devices(self):
+        call = dispatch.choose("mlp", ("triton", "portable"), Chip("mps", 0, 1), "float32", None)
+        self.assertRegex(call.reason, "triton cannot run mlp: it has no kernels for mps devices")
+        with use_backend("triton", "tilelang"):
+            limits = dispatch.limits("mlp", None, None, True)
+        self.assertEqual(limits, (("tilelang", "it has no kernel for mlp"),))
 
     def test_bad_names_are_refused_and_change_nothing(self):
         before = dispatch.named_backends

@@ -16,5 +16,4 @@ KERNELS = {
 
 
 def refusal(chip: Chip, dtype: str) -> str | None:
-    """A `Chip` is a GPU or the CPU, so the adapter checks the device."""
     return None if dtype in FLOAT_DTYPES else f"the kernels take {', '.join(FLOAT_DTYPES)}"

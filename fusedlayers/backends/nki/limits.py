@@ -11,13 +11,10 @@ MAX_HEAD_SIZE = 128  # a head lies along the partitions for its product with the
 MAX_WIDTH = 2048
 MAX_FEED_FORWARD = 8192
 
-PYTORCH_ONLY = "it serves only PyTorch"
 _NO_DROPOUT = "it has no dropout; call eval() first"
 
 
 def obstacle(op: str, options: Any, inputs: Any) -> str | None:
-    if not hasattr(inputs.x, "is_meta"):  # which only torch's tensors have
-        return PYTORCH_ONLY
     if op == "pack":  # accepted so that no other back end packs: `plan_packing` then leaves the batch padded
         return None
     if op not in ("attention", "mlp", "residual_norm"):

@@ -13,7 +13,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fusedlayers_torch import bridge
+from fusedlayers.host import Chip
+from fusedlayers_torch.host import host_for
 from tests.neuron import model
 from tests.neuron.toolchain import replaced_modules, simulator
 
@@ -90,6 +91,6 @@ def simulated_device(cores=1):
     with (
         simulator(cores),
         replaced_modules({"torch_neuronx": package, "torch_neuronx.utils": utils}),
-        mock.patch.object(bridge, "NEURON_DEVICE", "cpu"),
+        mock.patch.object(host_for(torch.device("cpu")), "chip", Chip("neuron", 0, 1)),
     ):
         yield

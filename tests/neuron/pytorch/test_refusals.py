@@ -1,7 +1,6 @@
 """What the NKI back end refuses, and that it says why."""
 
 import sys
-from unittest import mock
 
 import torch
 
@@ -60,7 +59,7 @@ class RefusalTest(NeuronTest):
     def test_cpu_tensors(self):
         with simulator(), torch.no_grad():
             self.assert_refused(
-                "attention: the tensors are on cpu, not on a Neuron device", *layer_and_inputs()
+                "attention: it has no kernels for cpu devices, only for neuron", *layer_and_inputs()
             )
 
     def test_without_the_package_it_gives_the_install_line(self):
@@ -87,7 +86,7 @@ class RefusalTest(NeuronTest):
             patched(layer)(**inputs)
         self.assertEqual([sys.modules.get(name) for name in names], before)
         with torch.no_grad():
-            self.assert_refused("attention: .*(pip install|not on a Neuron device)", layer, inputs)
+            self.assert_refused("attention: .*(pip install|only for neuron)", layer, inputs)
 
     def test_an_op_without_a_kernel(self):
         logits, labels = torch.zeros(4, 128, requires_grad=True), torch.zeros(4, dtype=torch.long)
@@ -99,5 +98,6 @@ class RefusalTest(NeuronTest):
         arguments = ResidualNorm, ResidualNormOptions("float32", 1e-5, 0.0), inputs
         with simulator(), use_backend("triton", "nki", "portable"), torch.no_grad():
             self.assertEqual(bridge.choose(*arguments).backend, "portable")
-            with mock.patch.object(bridge, "NEURON_DEVICE", "meta"):
-                self.assertEqual(bridge.choose(*arguments).backend, "nki")
+            with simulated_device():
+                on_neuron = inputs._replace(x=torch.zeros(4, 128))
+                self.assertEqual(bridge.choose(*arguments[:2], on_neuron).backend, "nki")
