@@ -1,4 +1,4 @@
-"""Random layer configurations, for both frameworks' property tests."""
+"""Settings and random layer configurations, for both frameworks' property tests."""
 
 import os
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     frozen: frozenset  # indices of the parameters that want no gradient
 
 
-def _sizes(largest):
+def sizes(largest):
     return strategies.integers(1, largest) | strategies.sampled_from([n for n in _EDGES if n <= largest])
 
 
@@ -40,10 +40,10 @@ def problems(draw):
     patterns = _PATTERNS if batch > 1 else _PATTERNS[:-1]
     case = LayerCase(
         batch=batch,
-        length=draw(_sizes(70)),
+        length=draw(sizes(70)),
         heads=heads,
-        head_size=draw(_sizes(40)),
-        ffn=draw(_sizes(80)),
+        head_size=draw(sizes(40)),
+        ffn=draw(sizes(80)),
         activation=one_of("gelu", "relu", "gelu_tanh", "silu"),
         norm_first=one_of(False, True),
         batch_first=one_of(True, False),
@@ -59,18 +59,22 @@ def problems(draw):
     return Problem(case, one_of(*DTYPES), skip_padding, one_of(True, True, False), layouts, frozen)
 
 
-def for_random_problems(check):
-    """The same few problems at each run, or as many as FUSEDLAYERS_TEST_EXAMPLES says."""
-    count = 2 if ON_GPU else 12  # on a GPU, each compiles a dozen kernels
-    seeded = settings(
-        max_examples=int(os.environ.get("FUSEDLAYERS_TEST_EXAMPLES", count)),
+def seeded(strategy, count):
+    """The same `count` examples at each run, or as many as FUSEDLAYERS_TEST_EXAMPLES says."""
+    fixed = settings(
+        max_examples=int(
+            os.environ.get("FUSEDLAYERS_TEST_EXAMPLES", 2 if ON_GPU else count)
+        ),  # each compiles
         derandomize=True,
         database=None,
         deadline=None,
         phases=[Phase.generate],  # shrinking would take minutes in the interpreter
         suppress_health_check=list(HealthCheck),
     )
-    return seeded(given(problems())(check))
+    return lambda check: fixed(given(strategy)(check))
+
+
+for_random_problems = seeded(problems(), 12)
 
 
 def assert_accurate_beyond_luck(measure, dtype):

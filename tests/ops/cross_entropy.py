@@ -78,6 +78,9 @@ class CrossEntropySuite(OpSuite):
         given["logits"].values[:] += 3e4
         self.check(given)
 
+    def test_smoothing_a_lone_class_gives_no_gradient(self):
+        self.check(arguments(3, 1, ignored=0, label_smoothing=0.2))
+
     def test_ignored_rows_are_never_read(self):
         given = arguments(7, 27)
         with self.served_by():

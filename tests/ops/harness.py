@@ -81,19 +81,24 @@ class OpSuite:
     def arrays(self, tensors):
         return {name: self.array(tensor) for name, tensor in tensors.items()}
 
-    def assert_matches(self, function, formula, arguments, dtype="float32", backend=None, stock=None):
-        """The accuracy rule for `function`, against `formula` in float64.
+    def measure(self, function, formula, stock, arguments, backend=None):
+        """The tensors from `function`, then as arrays: those, the stock results, and `formula` in float64.
 
-        The stock result is `stock`, or else `formula`, in float32 and rounded once: a 16-bit stock op rounds
-        more often, so this bound is the stricter one.
+        `stock` runs in float32 and is rounded once. A 16-bit stock op rounds more often, so this makes the
+        stricter bound.
         """
         with self.served_by(backend):
             found = self.results(function, arguments)
         exact = self.arrays(self.results(formula, arguments, "float64"))
-        plain = self.results(stock or formula, arguments, "float32")
+        plain = self.results(stock, arguments, "float32")
         rounded = {name: self.cast(value, self.dtype_of(found[name])) for name, value in plain.items()}
-        assert_accurate(self.arrays(found), self.arrays(rounded), exact, dtype)
-        return found, exact
+        return found, self.arrays(found), self.arrays(rounded), exact
+
+    def assert_matches(self, function, formula, arguments, dtype="float32", backend=None, stock=None):
+        """Applies the accuracy rule. Returns the tensors from `function`, and the exact arrays."""
+        found, *sides = self.measure(function, formula, stock or formula, arguments, backend)
+        assert_accurate(*sides, dtype)
+        return found, sides[-1]
 
     def assert_refused(self, function, arguments, cases):
         """Each case is changed arguments and the start of the message. No op may run."""

@@ -13,6 +13,14 @@ from tests.ops.cross_entropy import REDUCTIONS, class_weights
 from tests.ops.harness import Draws, OpSuite
 
 
+def linear_formula(suite, input, linear_weight, target, linear_bias=None, logits_dtype=None, **options):
+    logits = input @ (linear_weight.T if suite.weights_out_in else linear_weight)
+    logits = logits if linear_bias is None else logits + linear_bias
+    if logits_dtype:
+        logits = suite.cast(suite.cast(logits, logits_dtype), "float32")
+    return suite.stock_cross_entropy(logits, target, **options)
+
+
 class LinearCrossEntropySuite(OpSuite):
     """The reference is the framework's own projection and loss."""
 
@@ -31,12 +39,7 @@ class LinearCrossEntropySuite(OpSuite):
             **options,
         }
 
-    def formula(self, input, linear_weight, target, linear_bias=None, logits_dtype=None, **options):
-        logits = input @ (linear_weight.T if self.weights_out_in else linear_weight)
-        logits = logits if linear_bias is None else logits + linear_bias
-        if logits_dtype:
-            logits = self.cast(self.cast(logits, logits_dtype), "float32")
-        return self.stock_cross_entropy(logits, target, **options)
+    formula = linear_formula
 
     def check(self, given, dtype="float32", backend=None, function=None):
         stock = functools.partial(self.formula, logits_dtype=dtype)

@@ -32,6 +32,10 @@ def pre_formula(x, phi, b, alphas, sinkhorn_repeat=20, sinkhorn_eps=1e-6, conven
     return (matrix @ streams).reshape(x.shape), x_layer.reshape([*leading, -1]), h_post.reshape([*leading, n])
 
 
+def fused_pre(functional, x, phi, b, alphas, **settings):
+    return functional.mhc_pre(x, phi, b, alphas[0], alphas[1], alphas[2], **settings)
+
+
 def post_formula(layer_out, h_post, x_res):
     return x_res + (h_post.unsqueeze(-1) * layer_out.unsqueeze(-2)).reshape(x_res.shape)
 
@@ -63,8 +67,8 @@ def only(given, *wanted):
 
 
 class MhcSuite(OpSuite):
-    def pre(self, x, phi, b, alphas, **settings):
-        return self.functional.mhc_pre(x, phi, b, alphas[0], alphas[1], alphas[2], **settings)
+    def pre(self, **arguments):
+        return fused_pre(self.functional, **arguments)
 
     def check_pre(self, given, dtype="float32", backend=None):
         return self.assert_matches(self.pre, pre_formula, given, dtype, backend)
@@ -140,7 +144,7 @@ class MhcSuite(OpSuite):
 
     def test_an_unused_result_and_strided_streams(self):
         def partly(function, x, **more):
-            return function(x.swapaxes(0, 1), **more)[0].sum(-1)
+            return function(x=x.swapaxes(0, 1), **more)[0].sum(-1)
 
         given = pre_arguments(5, 4, 16, sinkhorn_repeat=2)
         given["x"] = Draws()(4, 5, 16)

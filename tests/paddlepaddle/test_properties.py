@@ -7,6 +7,8 @@ import paddle
 from fusedlayers_paddle.framework import PADDLE
 from tests.cases import kernel_route
 from tests.environment import ON_GPU
+from tests.ops.properties import OpPropertySuite
+from tests.paddlepaddle.op_support import PaddleOps
 from tests.paddlepaddle.support import (
     PaddleTest,
     avoid_relu_kink,
@@ -76,3 +78,7 @@ class PropertyTest(PaddleTest):
     def test_a_layer_matches_float64(self, problem):
         with paddle.set_grad_enabled(problem.training):
             assert_accurate_beyond_luck(lambda seed: self.measure(problem, seed), problem.dtype)
+
+
+class OpPropertyTest(OpPropertySuite, PaddleOps):
+    pass

@@ -1,4 +1,4 @@
-"""Runs every kernel of the encoder layer on sizes that fill no tile, for a memory checker to watch.
+"""Runs every kernel on sizes that fill no tile, for a memory checker to watch.
 
 Run as `python -m tests.pytorch.awkward_shapes`.
 """
@@ -8,7 +8,10 @@ import torch
 from fusedlayers import use_backend
 from tests.cases import LayerCase, kernel_route
 from tests.environment import ON_GPU
+from tests.ops.harness import OpSuite
 from tests.pytorch.models import RotaryGatedLayer
+from tests.pytorch.op_calls import CALLS
+from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import layer_inputs, patched, results, stock_layer
 
 DTYPE = "bfloat16" if ON_GPU else "float16"
@@ -34,7 +37,17 @@ def packed_rotary_gated():
         return [trained, results(fused.eval(), layer_inputs(ODD, DTYPE))]
 
 
-RUNS = {run.__name__: run for run in (learned_masks, tma_products, packed_rotary_gated)}
+def stand_alone_ops():
+    class Runner(OpSuite, TorchOps):
+        pass
+
+    runner = Runner()
+    with kernel_route("hopper"):
+        found = [runner.results(call.fused, call.arguments(ODD.length, DTYPE)) for call in CALLS.values()]
+    return list(map(runner.arrays, found))
+
+
+RUNS = {run.__name__: run for run in (learned_masks, tma_products, packed_rotary_gated, stand_alone_ops)}
 
 if __name__ == "__main__":
     with use_backend("triton"):

@@ -31,7 +31,7 @@ def _connected(pre, post, x, phi, b, alphas):
 
 
 def _fused_pre(x, phi, b, alphas):
-    return functional.mhc_pre(x, phi, b, alphas[0], alphas[1], alphas[2], sinkhorn_repeat=2)
+    return mhc.fused_pre(functional, x, phi, b, alphas, sinkhorn_repeat=2)
 
 
 def _plain_pre(x, phi, b, alphas):

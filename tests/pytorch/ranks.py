@@ -26,8 +26,15 @@ from torch.distributed.tensor import DTensor
 from fusedlayers import trace, use_backend
 from fusedlayers.ops import chain
 from fusedlayers_torch import patch_model
+from fusedlayers_torch.functional import (
+    AdaLayerNormZero,
+    FusedLinearCrossEntropyLoss,
+    HyperConnection,
+    expand_streams,
+    reduce_streams,
+)
 from tests.environment import ROOT, installed
-from tests.pytorch.support import SMALL, random_tensor, stock_encoder
+from tests.pytorch.support import SMALL, random_tensor, randomized, stock_encoder
 from tests.thorough import if_thorough
 
 RANKS = 2
@@ -57,6 +64,21 @@ class Bert(nn.Module):
     def forward(self, src, padding, upstream):
         out = self.bert(inputs_embeds=src, attention_mask=~padding).last_hidden_state
         return (out.masked_fill(padding[..., None], 0) * upstream).sum()
+
+
+class EveryOp(nn.Module):
+    """AdaLN-Zero and a hyper-connection under a trainable output head."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = AdaLayerNormZero(CASE.width)
+        self.block = HyperConnection(nn.Linear(CASE.width, CASE.width), CASE.width, 2, sinkhorn_repeat=2)
+        self.head = FusedLinearCrossEntropyLoss(CASE.width, 27, bias=True, reduction="sum")
+        randomized(self)
+
+    def forward(self, src, padding, upstream):
+        hidden = reduce_streams(self.block(expand_streams(self.norm(src, upstream[:, 0]), 2)))
+        return self.head(hidden, upstream[..., :27].argmax(-1).masked_fill(padding, -100))
 
 
 def token_batch(lengths=LENGTHS):
@@ -102,6 +124,11 @@ SET_UPS = {
     "fsdp_checkpointed": SetUp(fsdp(*LAYERS, wrap=checkpoint_wrapper), backends=("triton",) * 8),
     "fsdp_children_on_their_own": SetUp(
         fsdp("encoder.layers.0.self_attn", "encoder.layers.1.linear2", *LAYERS), backends=TWO_BLOCKS_UNFUSED
+    ),
+    "ddp_ops": SetUp(ddp(), EveryOp, id),
+    "fsdp_ops": SetUp(fsdp("norm", "block", "head"), EveryOp, id),
+    "fsdp_ops_head_weight_on_its_own": SetUp(
+        fsdp("head.linear"), EveryOp, id, backends=("triton", "triton", "triton", "portable", "triton")
     ),
 } | if_thorough(
     ddp_a_rank_with_only_padding=SetUp(

@@ -37,6 +37,12 @@ def in_one_process(set_up, dtype):
     return of_batch | of_parameters
 
 
+def with_alphas_joined(found):
+    """As in the mHC suite, they are one vector: which of two errors of a lone number is larger is chance."""
+    alphas = [found.pop(name) for name in sorted(found) if ".alpha_" in name]
+    return found | ({"alphas": np.concatenate(alphas)} if alphas else {})
+
+
 class DistributedTest(TorchTest):
     @classmethod
     def setUpClass(cls):
@@ -53,7 +59,7 @@ class DistributedTest(TorchTest):
         ours = {name: np.concatenate([half[name] for half in halves]) for name in halves[0]}
         ours |= {name: RANKS * mean for name, mean in means[0].items()}
         stock, exact = (in_one_process(set_up, dtype) for dtype in (set_up.dtype, "float64"))
-        assert_accurate(ours, stock, exact, set_up.dtype)
+        assert_accurate(*map(with_alphas_joined, (ours, stock, exact)), set_up.dtype)
 
     def test_the_example_trains_on_the_kernels(self):
         first, last = map(float, re.findall(r"loss ([\d.]+), 4 blocks on triton", self.printed))

@@ -3,8 +3,10 @@
 import torch
 
 from tests.cases import kernel_route
+from tests.ops.properties import OpPropertySuite
 from tests.properties import assert_accurate_beyond_luck, for_random_problems
 from tests.pytorch.models import zeroing_padding
+from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import (
     TorchTest,
     avoid_relu_kink,
@@ -52,3 +54,7 @@ class PropertyTest(TorchTest):
     def test_a_layer_matches_float64(self, problem):
         with torch.set_grad_enabled(problem.training):
             assert_accurate_beyond_luck(lambda seed: self.measure(problem, seed), problem.dtype)
+
+
+class OpPropertyTest(OpPropertySuite, TorchOps):
+    pass

@@ -9,26 +9,21 @@ import numpy as np
 import torch
 
 from fusedlayers import BackendError, dispatch, trace, use_backend
-from fusedlayers.ops.block import MAX_ROWS, MAX_WIDTH
+from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH
 from fusedlayers.plan import execute
 from fusedlayers_torch.host import host_for
 from fusedlayers_torch.packing import plan_packing
 from tests.cases import LayerCase
 from tests.environment import ON_GPU, ROOT, for_each, needs_gpu
 from tests.pytorch.awkward_shapes import DTYPE, RUNS
+from tests.pytorch.far_end import TAIL, FarEnd, randn
 from tests.pytorch.models import RotaryGatedLayer
 from tests.pytorch.support import DEVICE, SMALL, TorchTest, patched, poisoned_buffers, stock_layer
 from tests.thorough import on_gpu_or_thorough
 
-TAIL = 2  # the sequences at the far end
-
 
 def sized(case):
     return case if ON_GPU else case._replace(batch=TAIL + 1, length=5, heads=1, head_size=16, ffn=16)
-
-
-def randn(*shape):
-    return torch.randn(shape, dtype=getattr(torch, DTYPE), device=DEVICE)
 
 
 def last_column_padded(case):
@@ -36,19 +31,8 @@ def last_column_padded(case):
 
 
 @on_gpu_or_thorough
-class FarEndTest(TorchTest):
+class FarEndTest(FarEnd):
     """On a GPU the last sequences of a huge batch lie past 2**31 elements. Elsewhere the batch is tiny."""
-
-    def setUp(self):
-        torch.manual_seed(0)
-
-    def require(self, gibibytes, elements_before_the_tail):
-        if ON_GPU:
-            self.assertGreater(elements_before_the_tail, 2**31)
-            torch.cuda.empty_cache()
-            self.addCleanup(torch.cuda.empty_cache)
-            if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
-                self.skipTest(f"needs {gibibytes} GiB of free GPU memory")
 
     def assert_tail_is_as_on_its_own(self, fused, case, **masks):
         """Only the tail has an upstream gradient, so the parameters' gradients must agree as well."""
@@ -81,8 +65,7 @@ class FarEndTest(TorchTest):
         }
         large = at_the_tail(inputs)
         for name, small in at_the_tail(alone).items():
-            # The two take different product kernels, so they differ by rounding; a wrong address gives 100%.
-            self.assertLess((large[name] - small).float().norm(), 0.01 * small.float().norm(), name)
+            self.assert_same_but_for_rounding(large[name], small, name)
 
     @for_each(batch_first=True, sequence_first=False)
     def test_attention_norms_and_products(self, batch_first):

@@ -102,10 +102,11 @@ def _write_gradient(
 ) -> None:
     label, peak, softmax_scale, at_label, spread, factor = row
     x = tl.load(source, inside, other=0.0).to(tl.float32)
-    grad = tl.exp(x - peak) * softmax_scale - tl.where(column == label, at_label, 0.0)
+    wanted = tl.where(column == label, at_label, 0.0)
     if spec.smooths:
-        grad -= spread * _class_weights(weight, column, inside, spec)
-    tl.store(target, (grad * factor).to(target.dtype.element_ty), inside)
+        wanted += spread * _class_weights(weight, column, inside, spec)
+    grad = (tl.exp(x - peak) * softmax_scale - wanted) * factor
+    tl.store(target, grad.to(target.dtype.element_ty), inside)
 
 
 @triton.jit
