@@ -35,8 +35,7 @@ class _Modulations:
         """Those that have a row for each token, or the others."""
         for part, flag in enumerate(self._per_token):
             if flag == per_token:
-                stride = self._strides[part] if flag else 0
-                self._rows[part] = row.load(self._tensors[part], self._starts[part], stride)
+                self._rows[part] = row.load(self._tensors[part], self._starts[part], self._strides[part])
 
     def applied(self, i: Value, normalized: Value, scale_offset: Value) -> Value:
         return normalized * self.factor(i, scale_offset) + self._rows[_SHIFT][i]
@@ -134,7 +133,9 @@ def _ada_norm_backward(
     strides = [scale_sample, scale_token, shift_sample, shift_token, gate_sample, gate_token]
     modulations = _Modulations(spec, sample, [scale, shift, gate], strides)
     rows = normalizing.BackwardRows(first, x, grad_out, stats, held(sample * tokens))
-    modulations.load(first, per_token=False)
+    keeps_shared_rows = first.size <= normalizing.BACKWARD_ELEMENTS  # more would not fit in registers
+    if keeps_shared_rows:
+        modulations.load(first, per_token=False)
     of_scale = _Gradient(first, grad_scale, spec.per_token[_SCALE])
     of_shift = _Gradient(first, grad_shift, spec.per_token[_SHIFT])
     of_gate = _Gradient(first, grad_gate, spec.per_token[-1])
@@ -142,6 +143,8 @@ def _ada_norm_backward(
     for step in T.serial(1 if all(spec.per_token) else divided(tokens - part + parts - 1, parts)[0]):
         row = first.at(held(part + step * parts))
         modulations.load(row, per_token=True)
+        if not keeps_shared_rows:
+            modulations.load(row, per_token=False)
         normalized, upstream = rows.advance(row, None if all(spec.per_token) else parts)
         of_gate.add(row, start, lambda i: upstream[i] * modulations.applied(i, normalized[i], scale_offset))
         of_shift.add(row, start, lambda i: modulations.gated(i, upstream[i]))

@@ -29,9 +29,9 @@ _C_TYPES: dict[str, Any] = {"int32": ctypes.c_int32, "int64": ctypes.c_int64, "f
 _ANY_LENGTH = 2**48  # tensors are passed as flat arrays, and the kernels keep within them
 PASS_CONFIGS = {
     "arith.z3_rlimit": 1,  # no index here needs the solver, whose attempts take most of a compile
-    "tl.disable_safe_memory_legalize": True,
-    "tl.disable_loop_unswitching": True,
-    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_safe_memory_legalize": True,  # the kernels have their own guards
+    "tl.disable_loop_unswitching": True,  # it would only lengthen the code
+    "tl.disable_shared_memory_reuse": True,  # so that the barriers in the source are all that is needed
     # The products are too thin to gain from Hopper's instructions, so all GPUs run the same code.
     "tl.disable_warp_specialized": True,
     "tl.disable_wgmma": True,

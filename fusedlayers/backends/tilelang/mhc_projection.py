@@ -1,6 +1,5 @@
 """mHC's thin products, `x @ phi` and the gradient of `phi`. Several programs share each sum."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilelang.language as T
@@ -25,21 +24,34 @@ class _Spec(NamedTuple):
     threads: int = _THREADS
 
 
+class _Walk(NamedTuple):
+    """A program's share of the summed axis, whose tiles are dealt to the parts in turn."""
+
+    spec: _Spec
+    streams: Tile  # at the program's place on the axis that is kept
+    thin: Tile
+    part: Value
+    parts: Value
+
+    def steps(self) -> Value:
+        tiles = cdiv(self.thin.height, self.thin.shape.rows)
+        return divided(tiles - self.part + self.parts - 1, self.parts)[0]
+
+    def tiles(self, step: Value) -> tuple[Tile, Tile]:
+        index, streams = held(self.part + step * self.parts), self.streams
+        thin = self.thin.at(index * self.thin.shape.rows)
+        if self.spec.over_tokens:
+            return streams.at(thin.first_row, streams.first_vector), thin
+        return streams.at(streams.first_row, index * streams.shape.span), thin
+
+
 @T.macro
-def _summed_product(
-    block: Block,
-    spec: _Spec,
-    x: Array,
-    other: Array,
-    other_stride: Value,
-    tiles_at: Callable,
-    steps: Value,
-    squares: Array | None,
-) -> Any:
-    """The sum over `steps` of the products of the two `tiles_at(step)`, each loaded a step ahead."""
+def _summed_product(walk: _Walk, x: Array, other: Array, other_stride: Value, squares: Array | None) -> Any:
+    """The sum of the products of the walk's tiles, each pair of which is loaded a step ahead."""
+    block, spec, steps = walk.streams.block, walk.spec, walk.steps()
     if spec.thin.columns == _NARROW:  # wider accumulators would spill
         block.leave_room_for(_PROGRAMS_PER_MULTIPROCESSOR)
-    first, first_thin = tiles_at(0)
+    first, first_thin = walk.tiles(0)
     values, factors = first.load(x), first_thin.load(other, stride=other_stride)
     dtype = "bfloat16" if x.dtype == "bfloat16" else "float32"
     left = Operand(first, dtype, split=x.dtype == "float32")
@@ -47,25 +59,20 @@ def _summed_product(
     kept = spec.streams.columns if spec.over_tokens else spec.streams.rows
     product, total = accumulator(block, kept, spec.thin.columns), accumulator(block, kept, spec.thin.columns)
     for step in T.serial(steps):
-        tile, thin = tiles_at(step)
+        tile, thin = walk.tiles(step)
         left.fill(tile, values)
         right.fill(thin, factors)
         if squares is not None:
             for chunk in block.each(tile.shape.chunks):
                 squares[chunk] += tile.chunk_sum(chunk, lambda k: values[k] * values[k])
         if step + 1 < steps:
-            following, following_thin = tiles_at(step + 1)
+            following, following_thin = walk.tiles(step + 1)
             following.reload(values, x)
             following_thin.reload(factors, other, stride=other_stride)
         multiply(block, left, right, product, transpose_A=spec.over_tokens)
         for i, j in entries(block, total):  # a tensor core's own long sums drift, since it truncates
             total[i, j] += product[i, j]
     return total
-
-
-def _share(part: Value, parts: Value, count: Value, size: int) -> Value:
-    """How many of the tiles that cover `count` fall to this part, when they are dealt in turn."""
-    return divided(cdiv(count, size) - part + parts - 1, parts)[0]
 
 
 @Kernel
@@ -84,19 +91,7 @@ def _project_streams(
     rows = Tile(block, spec.streams, tokens, vectors, band * spec.streams.rows)
     thin = Tile(block, spec.thin, vectors * spec.streams.vector, weights)
     squares = block.zeros(spec.streams.chunks)
-    total = _summed_product(
-        block,
-        spec,
-        x,
-        phi,
-        weights,
-        lambda step: (
-            rows.at(rows.first_row, (index := held(part + step * parts)) * spec.streams.span),
-            thin.at(index * spec.thin.rows),
-        ),
-        _share(part, parts, vectors, spec.streams.span),
-        squares,
-    )
+    total = _summed_product(_Walk(spec, rows, thin, part, parts), x, phi, weights, squares)
     start = held((wide(part) * tokens + rows.first_row) * (weights + 1))
     for i, j in entries(block, total):
         if rows.first_row + i < tokens and j < weights:
@@ -121,20 +116,9 @@ def _phi_gradient(
     parts: Int,
 ) -> None:
     band, part = divided(block.program, parts)
-    columns, thin = Tile(block, spec.streams, tokens, vectors), Tile(block, spec.thin, tokens, weights)
-    total = _summed_product(
-        block,
-        spec,
-        x,
-        grad,
-        weights + 1,
-        lambda step: (
-            columns.at(row := held((part + step * parts) * spec.streams.rows), band * spec.streams.span),
-            thin.at(row),
-        ),
-        _share(part, parts, tokens, spec.streams.rows),
-        None,
-    )
+    columns = Tile(block, spec.streams, tokens, vectors, 0, band * spec.streams.span)
+    walk = _Walk(spec, columns, Tile(block, spec.thin, tokens, weights), part, parts)
+    total = _summed_product(walk, x, grad, weights + 1, None)
     depth, first = vectors * spec.streams.vector, band * spec.streams.columns
     start = held((wide(part) * depth + first) * weights)
     for i, j in entries(block, total):

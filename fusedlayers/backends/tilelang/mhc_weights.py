@@ -26,10 +26,8 @@ class _Layout:
     def __init__(self, block: Block, size: int, n: Value, tokens: Value) -> None:
         self.block, self.size, self.count, self.weights = block, size, size + 2, held(n * (n + 2))
         self.pre, self.post = size, size + 1
-        self.columns, self.tokens = (
-            block.registers(self.count, dtype="int32"),
-            block.registers(2, dtype="int32"),
-        )
+        self.columns = block.registers(self.count, dtype="int32")  # -1 for padding
+        self.tokens = block.registers(2, dtype="int32")  # the token to read, and whether it is this thread's
         for k in block.each(self.count):
             i = block.thread % size
             column = T.Select(k < size, (2 + i) * n + k, (k - size) * n + i)
@@ -112,6 +110,7 @@ def _mixing_weights(
             own.write(projected, start, k, logits[k])
             logits[k] = alphas[k] * logits[k] + own.read(bias, 0, k)
         own.write(weights, own.token * own.weights, own.pre, _sigmoid(logits[own.pre]))
+        # The columns of post start at n.
         own.write(h_post, (own.token - 1) * n, own.post, 2.0 * _sigmoid(logits[own.post]))
     matrix = sinkhorn(Iteration(block, spec.size, n, repeat, eps, tileops), logits)
     for k in block.each(spec.size):

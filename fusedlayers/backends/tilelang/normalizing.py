@@ -8,6 +8,7 @@ from fusedlayers.backends.tilelang.block import Array, Value, when
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, whole_row, wide
 from fusedlayers.plan import Planner
 
+BACKWARD_ELEMENTS = 8  # in a thread, unless the row is too wide; each takes about ten registers
 _BACKWARD_THREADS_PER_MULTIPROCESSOR = 512  # as many as fit with 128 registers each
 
 Element = Callable[[Value], Value]  # from an index among the thread's elements
@@ -18,7 +19,7 @@ def forward_shape(width: int, vector: int) -> Shape:
 
 
 def backward_shape(width: int, vector: int) -> Shape:
-    return whole_row(width, vector, 8)  # an element takes about ten registers
+    return whole_row(width, vector, BACKWARD_ELEMENTS)
 
 
 def resident_programs(plan: Planner, shape: Shape) -> int:

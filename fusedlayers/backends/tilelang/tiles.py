@@ -5,6 +5,7 @@ Columns, offsets and strides are counted in vectors, which is how the compiler k
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -113,6 +114,17 @@ class Tile:
         stride = self.vectors if stride is None else stride
         return held(wide(start) + wide(row) * wide(stride) + wide(vector)) * self.shape.vector
 
+    @contextmanager
+    def _lanes(self, memory: Array) -> Iterator[Value]:
+        """A loop over a vector, 16 bytes at a time. For sm_100, TileLang would assume an alignment of 32."""
+        length = self.shape.vector
+        if self.block.on_gpu and length == 8 and memory.dtype == "float32":
+            with T.unroll(2) as half, T.vectorized(4) as lane:
+                yield 4 * half + lane
+        else:
+            with self.block.vectorized(length) as lane:
+                yield lane
+
     def load(self, memory: Array, start: Value = 0, stride: Value | None = None, planes: int = 0) -> Array:
         """Registers [size] in the dtype of `memory`, or [planes, size] from matrices side by side."""
         values = self.block.registers(*[planes] * bool(planes), self.size, dtype=memory.dtype)
@@ -127,7 +139,7 @@ class Tile:
             row, vector = self.position(chunk)
             row, vector = T.min(row, self.height - 1), T.min(vector, self.vectors - 1)
             address = self._address(row, vector + plane * self.vectors, start, stride)
-            with self.block.vectorized(length) as lane:
+            with self._lanes(memory) as lane:
                 index = (*[plane] * bool(planes), chunk * length + lane)
                 T.buffer_store(values.buffer, memory.buffer[address + lane], values.indices(index))
 
@@ -141,5 +153,5 @@ class Tile:
             with self.block.unrolled(length) as lane:
                 T.buffer_store(values, element(chunk * length + lane), [lane])
             address = self._address(*self.position(chunk), start, stride)
-            with when(self.inside(chunk)), self.block.vectorized(length) as lane:
+            with when(self.inside(chunk)), self._lanes(memory) as lane:
                 memory[address + lane] = values[lane]
