@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from fusedlayers.dispatch import Call, trace
+from fusedlayers.dispatch import trace
 
 
 class ExplainedCall(NamedTuple):
@@ -27,18 +27,37 @@ class Explanation(list[ExplainedCall]):
     __repr__ = __str__
 
 
-def explain_run(run: Callable[[], object], layers: Iterable[tuple[str, Any]], after_hook: str) -> Explanation:
-    """Attribute the calls of `run` to the named layers. `after_hook` is their method that adds a hook."""
+def explain_run(
+    run: Callable[[], object], model: Any, layers: Iterable[tuple[str, Any]], after_hook: str
+) -> Explanation:
+    """Attribute each call of `run` to the innermost of the named layers that is running, or else to `model`.
+
+    `after_hook` is the layers' method that adds a hook.
+    """
     report = Explanation()
     names = {layer: name or type(layer).__name__ for name, layer in layers}
+    running = [(type(model).__name__, 0)]  # each with the report's length when it began
     with trace() as calls, ExitStack() as hooks:
 
-        def note(layer: Any, *_: Any) -> None:
-            unfused = Call("layer", "stock", f"{type(layer).__name__} is not a fused layer")
-            report.extend(ExplainedCall(names[layer], *call) for call in calls or [unfused])
+        def attribute() -> None:
+            report.extend(ExplainedCall(running[-1][0], *call) for call in calls)
+            calls.clear()
+
+        def enter(layer: Any, *_: Any) -> None:
+            attribute()
+            running.append((names[layer], len(report)))
+
+        def leave(layer: Any, *_: Any) -> None:
+            attribute()
+            name, length = running.pop()
+            if len(report) == length:
+                report.append(
+                    ExplainedCall(name, "layer", "stock", f"{type(layer).__name__} is not a fused layer")
+                )
 
         for layer in names:
-            hooks.callback(layer.register_forward_pre_hook(lambda *_: calls.clear()).remove)
-            hooks.callback(getattr(layer, after_hook)(note).remove)
+            hooks.callback(layer.register_forward_pre_hook(enter).remove)
+            hooks.callback(getattr(layer, after_hook)(leave).remove)
         run()
+        attribute()
     return report

@@ -6,6 +6,7 @@ from paddle import nn
 from paddle.incubate import nn as incubate
 
 from fusedlayers.explanation import Explanation, explain_run
+from fusedlayers_paddle import functional
 from fusedlayers_paddle.layer_inputs import check_model
 
 _FUSABLE = (
@@ -13,12 +14,18 @@ _FUSABLE = (
     incubate.FusedMultiHeadAttention,
     incubate.FusedFeedForward,
     incubate.FusedBiasDropoutResidualLayerNorm,
+    functional.AdaLayerNormZero,
+    functional.FusedCrossEntropyLoss,
+    functional.FusedLinearCrossEntropyLoss,
+    functional.HyperConnection,
 )
 
 
 def explain(model: nn.Layer, /, *example_inputs: Any, **example_kwargs: Any) -> Explanation:
-    """Run `model` once, and list the layer, op, back end and reason of each block that ran."""
+    """Run `model` once, and list the layer, op, back end and reason of each op that ran."""
     check_model(model)
     named: list[tuple[str, Any]] = list(model.named_sublayers(include_self=True))
     layers = [(name, layer) for name, layer in named if issubclass(type(layer), _FUSABLE)]
-    return explain_run(lambda: model(*example_inputs, **example_kwargs), layers, "register_forward_post_hook")
+    return explain_run(
+        lambda: model(*example_inputs, **example_kwargs), model, layers, "register_forward_post_hook"
+    )

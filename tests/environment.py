@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import unittest
@@ -49,6 +50,12 @@ def run_python(*arguments, **variables):
     return subprocess.run(
         command, cwd=ROOT, env=inherited | variables, capture_output=True, text=True, check=False
     )
+
+
+def snippets(page, framework):
+    """A page's Python examples that import `framework`, as one program each."""
+    found = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [snippet for snippet in found if f"import {framework}" in snippet]
 
 
 def for_each(**variants):

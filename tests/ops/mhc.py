@@ -237,6 +237,19 @@ class MhcSuite(OpSuite):
 
         self.assert_matches(fused, plain, {"x": Draws()(2, 5, 16)})
 
+    def test_explain_lists_nested_modules_by_name(self):
+        inner = self.library.AdaLayerNormZero(16)
+        module = self.placed(self.library.HyperConnection(inner, 16, 2, sinkhorn_repeat=1))
+        x, conditioning = self.tensors({"x": Draws()(3, 2, 16), "conditioning": Draws()(16)}).values()
+        with self.served_by():
+            report = self.library.explain(module, x, conditioning)
+        expected = [
+            ("HyperConnection", "mhc_pre"),
+            ("layer", "ada_layer_norm_zero"),
+            ("HyperConnection", "mhc_post"),
+        ]
+        self.assertEqual([call[:3] for call in report], [(*call, self.backend) for call in expected])
+
     def test_the_module_starts_near_a_plain_residual(self):
         module = self.placed(self.library.HyperConnection(lambda x: x.tanh(), 16))
         x = self.tensors({"x": Draws()(5, 16)})["x"]

@@ -1,7 +1,6 @@
 """The main job, the docs' snippets and the benchmark's own logic."""
 
 import json
-import re
 import tempfile
 import unittest
 from pathlib import Path
@@ -10,7 +9,7 @@ from unittest import mock
 import torch
 
 from benchmarks import measure, op_workloads, report, timing, workloads
-from tests.environment import ON_GPU, ROOT, for_each, installed, run_python
+from tests.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
 _TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc")
 PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in _TOPICS}}
@@ -25,9 +24,8 @@ class ProgramTest(unittest.TestCase):
 
     @for_each(**PAGES)
     def test_snippets_run(self, page):
-        snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-        self.assertTrue(snippets)
-        for snippet in snippets:
+        self.assertTrue(snippets(page, "torch"))
+        for snippet in snippets(page, "torch"):
             exec(snippet, {})
 
 

@@ -116,10 +116,10 @@ def _weights_forward_kernel(
         squares += tl.load(source + spec.weights, exists, other=0.0)
 
     if spec.tileops:
-        root = tl.sqrt(squares / spec.depth)
+        root = tl.sqrt_rn(squares / spec.depth)
         norm = root + norm_eps
     else:
-        root = tl.sqrt(squares / spec.depth + norm_eps)
+        root = tl.sqrt_rn(squares / spec.depth + norm_eps)
         norm = root
     pre, post, res = pre / norm, post / norm, res / norm
     if projected is not None:
