@@ -28,7 +28,7 @@ class _KernelBackend(NamedTuple):
 _KERNEL_BACKENDS = {
     "triton": _KernelBackend("pip install 'triton>=3.6'", ("cuda", "hip", "cpu")),
     "tilelang": _KernelBackend(
-        "pip install 'tilelang>=0.1.16'", ("cuda", "cpu"), True, tilelang_limits.obstacle
+        "pip install 'tilelang>=0.1.16,<0.2'", ("cuda", "cpu"), True, tilelang_limits.obstacle
     ),
     NKI: _KernelBackend(
         "it serves only PyTorch: pip install 'nki>=0.6' torch-neuronx, from AWS's Neuron package index",

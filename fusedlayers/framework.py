@@ -42,8 +42,8 @@ class Framework(ABC):
     def is_tensor(self, value: object) -> bool: ...
 
     @abstractmethod
-    def device(self, x: Tensor) -> str:
-        """Empty in a static graph."""
+    def device(self, x: Tensor) -> object:
+        """Something to compare and to print; the same for all tensors of a static graph."""
 
     @abstractmethod
     def wants_gradient(self, x: Tensor | None) -> bool: ...

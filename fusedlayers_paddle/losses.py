@@ -21,7 +21,8 @@ def _options(
     dtype: str, weight: Tensor | None, reduction: str, ignore_index: int, smoothing: float
 ) -> LossOptions:
     widened = paddle.is_autocast_enabled() and kept_in_float32("cross_entropy_with_softmax")
-    result = "float32" if widened else PADDLE.dtype_name(weight) if PADDLE.is_tensor(weight) else dtype
+    weighted = weight is not None and PADDLE.is_tensor(weight)  # anything else is refused later, by name
+    result = "float32" if widened else PADDLE.dtype_name(weight) if weighted else dtype  # type: ignore[arg-type]
     by_count = ignore_index >= 0 or weight is not None  # otherwise Paddle takes a plain mean of all rows
     return LossOptions(
         dtype, result, reduction, int(ignore_index), float(smoothing), False, not by_count, empty_is_zero=True

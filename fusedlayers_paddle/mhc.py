@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 
@@ -60,7 +61,7 @@ class HyperConnection(nn.Layer):
         shapes, values = mhc.parameter_shapes(layer, width, n), mhc.initial_values(n)
         random = nn.initializer.Normal(std=mhc.INITIAL_PHI_DEVIATION)
         for name, shape in shapes.items():
-            initializer = nn.initializer.Assign(values[name]) if name in values else random
+            initializer = nn.initializer.Assign(np.array(values[name])) if name in values else random
             self.add_parameter(name, self.create_parameter(shape, default_initializer=initializer))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:

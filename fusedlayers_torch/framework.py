@@ -29,8 +29,8 @@ class TorchFramework(Framework):
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
-    def device(self, x: Tensor) -> str:
-        return str(x.device)
+    def device(self, x: Tensor) -> torch.device:
+        return x.device
 
     def wants_gradient(self, x: Tensor | None) -> bool:
         return x is not None and x.requires_grad and torch.is_grad_enabled()

@@ -5,6 +5,11 @@ from typing import NamedTuple
 from fusedlayers.plan import Slot
 
 
+def dropout_scalars(rate: float) -> tuple[int, float]:
+    """The `threshold` and `keep_scale` arguments of a kernel."""
+    return min(round(rate * 2**32), 2**32 - 1), 0.0 if rate == 1 else 1 / (1 - rate)
+
+
 class Rows(NamedTuple):
     actual: int
     packed: bool = False  # `actual` then differs from batch to batch

@@ -76,7 +76,7 @@ class Checks(NamedTuple):
         kind, main = self.framework.dtype_name(tensor), self.framework.dtype_name(self.x)
         mixed = (allow_float32 and kind == "float32") or self.framework.autocast_dtype(self.x) is not None
         if not (mixed and kind in FLOAT_DTYPES and main in FLOAT_DTYPES):
-            wider = " or float32" if allow_float32 and main in FLOAT_DTYPES[1:] else ""
+            wider = " or float32," if allow_float32 and main in FLOAT_DTYPES[1:] else ""
             raise ArgumentError(
                 f"{name} must have the dtype of {self.name}, {self.x.dtype},{wider} but has {tensor.dtype}"
             )

@@ -15,11 +15,6 @@ _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def dropout_scalars(rate: float) -> tuple[int, float]:
-    """A kernel's `threshold` and `keep_scale`."""
-    return min(round(rate * 2**32), 2**32 - 1), 1 / (1 - rate) if rate < 1 else 0.0
-
-
 def _unsigned(value: Value) -> Value:
     return T.uint32(value) if isinstance(value, int) else T.cast(value, "uint32")
 

@@ -4,10 +4,10 @@
 
 import tilelang.language as T
 
-from fusedlayers.backends.arguments import Norm
+from fusedlayers.backends.arguments import Norm, dropout_scalars
 from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, divided, held
-from fusedlayers.backends.tilelang.dropout import Dropout, dropout_scalars
+from fusedlayers.backends.tilelang.dropout import Dropout
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length
 from fusedlayers.plan import Planner, Slot

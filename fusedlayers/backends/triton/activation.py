@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Activation
-from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scalars, dropout_scales
+from fusedlayers.backends.arguments import Activation, dropout_scalars
+from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, cdiv
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_column_sums, store_tile
 from fusedlayers.host import DType

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusedlayers.backends.arguments import Attention
-from fusedlayers.backends.triton.dropout import dropout_scalars
+from fusedlayers.backends.arguments import Attention, dropout_scalars
 from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, next_power_of_2
 from fusedlayers.backends.triton.tiles import dot_precision
 from fusedlayers.host import Chip

@@ -14,11 +14,6 @@ import triton.language as tl
 ATTENTION_SITE, ACTIVATION_SITE, RESIDUAL_SITE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
-def dropout_scalars(rate: float) -> tuple[int, float]:
-    """The `threshold` and `keep_scale` arguments of a kernel."""
-    return min(round(rate * 2**32), 2**32 - 1), 0.0 if rate == 1 else 1 / (1 - rate)
-
-
 @triton.jit
 def dropout_keys(seed: tl.tensor, site: tl.tensor, plane: tl.tensor) -> tl.tuple:
     """Keys for the rows and the columns of one matrix. `seed` points to two int32 values."""

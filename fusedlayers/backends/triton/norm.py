@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Norm
-from fusedlayers.backends.triton.dropout import RESIDUAL_SITE, dropout_keys, dropout_scalars, dropout_scales
+from fusedlayers.backends.arguments import Norm, dropout_scalars
+from fusedlayers.backends.triton.dropout import RESIDUAL_SITE, dropout_keys, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, load_vector, store_column_sums, store_tile
 from fusedlayers.plan import Planner, Slot

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Activation, Rows
+from fusedlayers.backends.arguments import Activation, Rows, dropout_scalars
 from fusedlayers.backends.triton.activation import ActivationSpec, activate, activation_fields
-from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scalars, dropout_scales
+from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
 from fusedlayers.backends.triton.tiles import (
     dot,
