@@ -21,8 +21,7 @@ def _options(
     dtype: str, weight: Tensor | None, reduction: str, ignore_index: int, smoothing: float
 ) -> LossOptions:
     widened = paddle.is_autocast_enabled() and kept_in_float32("cross_entropy_with_softmax")
-    weighted = weight is not None and PADDLE.is_tensor(weight)  # anything else is refused later, by name
-    result = "float32" if widened else PADDLE.dtype_name(weight) if weighted else dtype  # type: ignore[arg-type]
+    result = "float32" if widened else dtype if weight is None else PADDLE.dtype_name(weight)
     by_count = ignore_index >= 0 or weight is not None  # otherwise Paddle takes a plain mean of all rows
     return LossOptions(
         dtype, result, reduction, int(ignore_index), float(smoothing), False, not by_count, empty_is_zero=True
@@ -34,9 +33,9 @@ def _smoothing_obstacle(options: LossOptions) -> str | None:
     return "Paddle does not ignore a class when it smooths labels" if smooths_ignored else None
 
 
-def _smoothed(weight: Any, smoothing: float) -> Tensor | None:
+def _smoothed(weight: Tensor | None, smoothing: float) -> Tensor | None:
     """Paddle weighs a whole row by the weights' mean under its smoothed label."""
-    if not (smoothing and PADDLE.is_tensor(weight)):
+    if weight is None or not smoothing:
         return weight
     wide = PADDLE.widened(weight)
     return (1 - smoothing) * wide + smoothing * wide.mean()
@@ -48,10 +47,11 @@ def _stock_loss(
     weight: Tensor | None,
     n_valid: Tensor | None,
     options: LossOptions,
-    *more: Any,
+    soft_label: bool,
+    axis: int = -1,
+    use_softmax: bool = True,
 ) -> Tensor:
     def stock(reduction: Any) -> Tensor:
-        soft_label, axis, use_softmax = more or (label.is_floating_point(), -1, True)
         return F.cross_entropy(
             logits,
             label,
@@ -106,7 +106,7 @@ def _cross_entropy(
     use_softmax: bool,
 ) -> Tensor:
     checks = Checks(PADDLE, "input", input)
-    count = core.check_call(checks, "label", label, *settings, n_valid)
+    count = core.check_call(checks, "label", label, weight, *settings, n_valid)
     if not -input.ndim <= axis < input.ndim:
         raise ArgumentError(f"axis must be an axis of input, which has {input.ndim}, but is {axis}")
     options = _options(PADDLE.dtype_name(input), weight, *settings)
@@ -154,7 +154,7 @@ def _linear_cross_entropy(
 ) -> Tensor:
     input, linear_weight, bias, target, weight, n_valid = tensors
     checks = Checks(PADDLE, "input", input)
-    count = core.check_call(checks, "target", target, *settings, n_valid)
+    count = core.check_call(checks, "target", target, weight, *settings, n_valid)
     dtype = PADDLE.autocast_dtype(input) or PADDLE.dtype_name(input)
     options = _options(dtype, weight, *settings)._replace(weights_out_in=bool(transposed))
     if not core.falls_back(checks, LinearCrossEntropy, target, weight, _smoothing_obstacle(options)):
@@ -167,7 +167,8 @@ def _linear_cross_entropy(
         if loss is not None:
             return _shaped_as_stock(loss, options, keeps_axis)
     logits = paddle.matmul(input, linear_weight, transpose_y=transposed)
-    return _stock_loss(logits if bias is None else logits + bias, target, weight, count, options)
+    logits = logits if bias is None else logits + bias
+    return _stock_loss(logits, target, weight, count, options, target.is_floating_point())
 
 
 def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | float) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,9 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
     checks = Checks(TORCH, "input", input)
-    count = core.check_call(checks, "target", target, reduction, ignore_index, label_smoothing, n_valid)
+    count = core.check_call(
+        checks, "target", target, weight, reduction, ignore_index, label_smoothing, n_valid
+    )
     options = _options(input, False, reduction, ignore_index, label_smoothing)
     if not core.falls_back(checks, CrossEntropy, target, weight):
         rows = input.movedim(1, -1) if input.ndim > 2 else input
@@ -91,7 +93,7 @@ def linear_cross_entropy(
     """
     checks = Checks(TORCH, "input", input)
     ignored = _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index
-    count = core.check_call(checks, "target", target, reduction, ignored, label_smoothing, n_valid)
+    count = core.check_call(checks, "target", target, weight, reduction, ignored, label_smoothing, n_valid)
     checks.tensor("linear_weight", linear_weight)
     if ignore_index is not None and target.is_floating_point():
         raise ArgumentError("ignore_index applies to class labels, but target holds probabilities")

@@ -42,6 +42,7 @@ def check_call(
     checks: Checks,
     label_name: str,
     labels: Tensor,
+    class_weight: Tensor | None,
     reduction: str,
     ignore_index: int,
     smoothing: float,
@@ -50,6 +51,8 @@ def check_call(
     """Check what holds for every form of the loss, and return `n_valid` as a tensor."""
     checks.main()
     checks.tensor(label_name, labels)
+    if class_weight is not None:
+        checks.tensor("weight", class_weight)
     check_settings(reduction, ignore_index, smoothing)
     if n_valid is not None and reduction != "mean":
         raise ArgumentError(f"n_valid is the divisor of a mean, but reduction is {reduction!r}")
@@ -61,8 +64,6 @@ def falls_back(
 ) -> bool:
     """Whether this form of the loss has no kernel. Raises instead if only kernel back ends are named."""
     framework = checks.framework
-    if class_weight is not None:
-        checks.tensor("weight", class_weight)
     if labels.is_floating_point():
         obstacle = "the labels are probabilities"
     elif framework.dtype_name(labels) not in _LABEL_DTYPES:
