@@ -6,10 +6,11 @@ from tests.compile_matrix import CASES, CHIPS
 from tests.environment import for_each, run_python
 
 
-@unittest.skipIf(os.environ.get("FUSEDLAYERS_TEST_SKIP_MATRIX"), "FUSEDLAYERS_TEST_SKIP_MATRIX is set")
 class CompileMatrixTest(unittest.TestCase):
     @for_each(**{name: name for name in CHIPS})
     def test_kernels_compile_and_fit(self, chip):
+        if chip in os.environ.get("FUSEDLAYERS_TEST_SKIP_CHIPS", "").split(","):
+            self.skipTest("FUSEDLAYERS_TEST_SKIP_CHIPS lists it")
         result = run_python("-m", "tests.compile_matrix", chip, FUSEDLAYERS_TEST_COMPILE_ONLY="1")
         self.assertEqual(result.returncode, 0, result.stderr[-3000:])
         kernels = [json.loads(line) for line in result.stdout.splitlines()]
