@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fusedlayers.functional import ada_norm
 from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.scripting import Unscriptable
 
 
 def ada_layer_norm_zero(
@@ -22,7 +23,7 @@ def ada_layer_norm_zero(
     return ada_norm.ada_layer_norm_zero(TORCH, x, scale, shift, gate, eps, unit_offset)
 
 
-class AdaLayerNormZero(nn.Module):
+class AdaLayerNormZero(Unscriptable):
     """Modulates `x` by a projection of `silu(conditioning)` that starts at zero.
 
     With `return_gate`, returns the ungated result and the gate, for a sublayer to go between them.

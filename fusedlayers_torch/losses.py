@@ -10,10 +10,12 @@ from torch.nn import _reduction
 
 from fusedlayers.functional import cross_entropy as core
 from fusedlayers.functional.checks import ArgumentError, Checks
+from fusedlayers.modules import copy_sharing_tensors
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
 from fusedlayers_torch import children
 from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.scripting import Unscriptable
 
 _IGNORED_BY_DEFAULT = -100
 
@@ -134,6 +136,9 @@ def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | fl
 class FusedCrossEntropyLoss(nn.CrossEntropyLoss):
     """`nn.CrossEntropyLoss` on the fused kernels."""
 
+    def __prepare_scriptable__(self) -> nn.CrossEntropyLoss:
+        return copy_sharing_tensors(self, nn.CrossEntropyLoss, "_modules")
+
     def forward(self, input: Tensor, target: Tensor, *, n_valid: Tensor | float | None = None) -> Tensor:
         return cross_entropy(
             input,
@@ -148,7 +153,7 @@ class FusedCrossEntropyLoss(nn.CrossEntropyLoss):
         )
 
 
-class FusedLinearCrossEntropyLoss(nn.Module):
+class FusedLinearCrossEntropyLoss(Unscriptable):
     """Holds the output projection as `linear`, with the arguments and keys of `nn.LinearCrossEntropyLoss`."""
 
     weight: Tensor | None

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fusedlayers.functional import mhc
 from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.scripting import Unscriptable
 
 
 def mhc_pre(
@@ -41,7 +42,7 @@ def reduce_streams(x: Tensor) -> Tensor:
     return mhc.reduce_streams(TORCH, x)
 
 
-class HyperConnection(nn.Module):
+class HyperConnection(Unscriptable):
     """Takes the place of `x + layer(x)`, on `n` streams of `width`. Further arguments go to `layer`."""
 
     def __init__(

@@ -21,3 +21,9 @@ def assert_accurate(ours, stock, exact, dtype):
         if not error <= allowed:  # NaN anywhere fails
             failures.append(f"{name}: error {error:.3g}, allowed {allowed:.3g}, stock's {stock_error:.3g}")
     assert not failures, f"in {dtype}: " + "; ".join(failures)
+
+
+def with_alphas_joined(found):
+    """mHC's alphas as one vector: which of two errors of a lone number is larger is chance."""
+    alphas = [found.pop(name) for name in sorted(found) if ".alpha_" in name]
+    return found | ({"alphas": np.concatenate(alphas)} if alphas else {})

@@ -17,6 +17,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 from fusedlayers import trace, use_backend
+from fusedlayers_paddle import functional
 from tests.paddlepaddle.support import SMALL, patched, random_tensor, randomized, stock_layer, tensor
 
 RANKS = 2
@@ -39,6 +40,22 @@ class Model(nn.Layer):
         else:
             out = self.encoder(src, mask)
         return (out * upstream * keep[..., None].astype(out.dtype)).sum()
+
+
+class OpsUnderAHead(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm = functional.AdaLayerNormZero(CASE.width)
+        self.block = functional.HyperConnection(
+            nn.Linear(CASE.width, CASE.width), CASE.width, 2, sinkhorn_repeat=2
+        )
+        self.head = functional.FusedLinearCrossEntropyLoss(CASE.width, 27, bias=True, reduction="sum")
+        randomized(self)
+
+    def forward(self, src, keep, upstream):
+        hidden = self.block(functional.expand_streams(self.norm(src, upstream[:, 0]), 2))
+        labels = upstream[..., :27].argmax(-1).masked_fill(~keep, -100)
+        return self.head(functional.reduce_streams(hidden), labels)
 
 
 def with_spare_layer():
@@ -86,6 +103,7 @@ SET_UPS = {
     "tied_parameters": SetUp(lambda: Model(tied=True)),
     "frozen_parameters": SetUp(with_frozen_attention),
     "unused_parameters": SetUp(with_spare_layer, find_unused_parameters=True, steps=2),
+    "stand_alone_ops": SetUp(OpsUnderAHead),
     "accumulation": SetUp(step=accumulate),
     "recompute": SetUp(lambda: Model(recomputed="not_reentrant")),
     # It hides the parameters from the reducer, which then raises, with stock layers too.

@@ -10,7 +10,7 @@ import numpy as np
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
-from tests.accuracy import assert_accurate
+from tests.accuracy import assert_accurate, with_alphas_joined
 from tests.environment import for_each, run_python
 from tests.paddlepaddle.ranks import RANKS, SET_UPS, backward, batch_of, gradients
 from tests.paddlepaddle.support import (
@@ -66,7 +66,7 @@ class DataParallelTest(PaddleTest):
         np.testing.assert_equal(first, second)  # or the ranks would drift apart
         ours |= {name: RANKS * mean for name, mean in first.items()}
         stock, exact = (in_one_process(SET_UPS[name], dtype) for dtype in ("float32", "float64"))
-        assert_accurate(ours, stock, exact, "float32")
+        assert_accurate(*map(with_alphas_joined, (ours, stock, exact)), "float32")
 
 
 class Recomputed(nn.LayerList):

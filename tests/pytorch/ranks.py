@@ -81,10 +81,10 @@ class EveryOp(nn.Module):
         return self.head(hidden, upstream[..., :27].argmax(-1).masked_fill(padding, -100))
 
 
-def token_batch(lengths=LENGTHS):
-    shape = (len(lengths), CASE.length, CASE.width)
+def token_batch(lengths=LENGTHS, length=CASE.length):
+    shape = (len(lengths), length, CASE.width)
     src, upstream = (random_tensor(*shape, dtype="float16", seed=seed).float() for seed in (2, 3))
-    padding = torch.arange(CASE.length) >= torch.tensor(lengths)[:, None]
+    padding = torch.arange(length) >= torch.tensor(lengths)[:, None]
     return {"src": src.requires_grad_(), "padding": padding, "upstream": upstream}
 
 

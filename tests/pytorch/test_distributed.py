@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.accuracy import assert_accurate
+from tests.accuracy import assert_accurate, with_alphas_joined
 from tests.environment import for_each, run_python
 from tests.pytorch.ranks import RANKS, SET_UPS, gradients
 from tests.pytorch.support import TorchTest
@@ -35,12 +35,6 @@ def in_one_process(set_up, dtype):
     model(**batch).backward()
     of_batch, of_parameters = gradients(model, batch)
     return of_batch | of_parameters
-
-
-def with_alphas_joined(found):
-    """As in the mHC suite, they are one vector: which of two errors of a lone number is larger is chance."""
-    alphas = [found.pop(name) for name in sorted(found) if ".alpha_" in name]
-    return found | ({"alphas": np.concatenate(alphas)} if alphas else {})
 
 
 class DistributedTest(TorchTest):

@@ -1,15 +1,18 @@
 """The stand-alone ops under torch.compile, export and torch.func."""
 
+import warnings
+
 import numpy as np
 import torch
 
 from fusedlayers import trace, use_backend
 from fusedlayers_torch import functional
-from tests.environment import for_each
+from tests.environment import for_each, require
 from tests.ops import cross_entropy, mhc
 from tests.ops.harness import OpSuite
 from tests.pytorch.op_calls import CALLS
 from tests.pytorch.op_support import TorchOps
+from tests.pytorch.ranks import EveryOp, token_batch
 from tests.pytorch.test_compile import COMPILER, OpRecorder, zeroed_buffers
 
 
@@ -71,6 +74,35 @@ class OpCompileTest(OpSuite, TorchOps):
             program = torch.export.export(Model(), (tensors,))
         self.assertNotIn("fusedlayers", " ".join(str(node.target) for node in program.graph.nodes))
         torch.testing.assert_close(program.module()(tensors), call.formula(**tensors))
+
+    def model_and_inputs(self, length=11):
+        return EveryOp().cpu(), tuple(x.detach().cpu() for x in token_batch(length=length).values())
+
+    def test_a_trace_and_onnx_runtime_serve_other_lengths(self):
+        require("onnxscript")
+        require("onnxruntime")
+        import onnxruntime
+
+        (model, example), (_, other) = self.model_and_inputs(), self.model_and_inputs(7)
+        with self.served_by("portable"), torch.no_grad():
+            expected = model(*other)
+        with use_backend("triton"), warnings.catch_warnings(action="ignore"), torch.no_grad():
+            torch.testing.assert_close(torch.jit.trace(model, example, check_trace=False)(*other), expected)
+            lengths = [{1: torch.export.Dim.DYNAMIC}] * 3
+            exported = torch.onnx.export(model.eval(), example, dynamic_shapes=lengths, verbose=False)
+        runtime = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
+        (out,) = runtime.run(
+            None, {x.name: value.numpy() for x, value in zip(runtime.get_inputs(), other, strict=True)}
+        )
+        torch.testing.assert_close(torch.from_numpy(out), expected)
+
+    def test_scripting_gives_the_stock_loss_or_names_the_way_out(self):
+        tensors = self.tensors(cross_entropy.arguments(5, 29)).values()
+        with warnings.catch_warnings(action="ignore"):
+            scripted = torch.jit.script(functional.FusedCrossEntropyLoss(reduction="sum"))
+            for module in EveryOp().children():
+                self.assertRaisesRegex(RuntimeError, "use torch.export", torch.jit.script, module)
+        torch.testing.assert_close(scripted(*tensors), self.stock_cross_entropy(*tensors, reduction="sum"))
 
     @for_each(**CALLS)
     def test_torch_func_differentiates(self, call):

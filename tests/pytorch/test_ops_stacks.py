@@ -81,6 +81,8 @@ class OpStackTest(OpSuite, TorchOps):
             with torch.cuda.stream(torch.cuda.Stream() if ON_GPU else None):
                 return self.arrays(self.results(call.fused, call.arguments(ROWS, DTYPES[-1])))
 
+        self.addCleanup(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        torch.use_deterministic_algorithms(True)
         with self.served_by(), ThreadPoolExecutor(2) as pool:
             first, *others = pool.map(on_a_side_stream, range(100 if ON_GPU else 2))
         np.testing.assert_equal(others, [first] * len(others))
