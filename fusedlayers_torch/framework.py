@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedlayers.framework import Framework
 from fusedlayers.ops.packing import plan_index
 from fusedlayers.plan import execute
-from fusedlayers_torch import bridge
+from fusedlayers_torch import bridge, children
 from fusedlayers_torch.host import DTYPE_NAMES, host_for
 
 
@@ -39,9 +39,7 @@ class TorchFramework(Framework):
         return x.is_cpu and not bridge.is_traced() and bridge.transform_in_progress(x) is None
 
     def autocast_dtype(self, x: Tensor) -> str | None:
-        kind = x.device.type
-        enabled = not x.is_meta and torch.is_autocast_enabled(kind)
-        return DTYPE_NAMES[torch.get_autocast_dtype(kind)] if enabled else None
+        return DTYPE_NAMES.get(children.autocast_dtype(x))
 
     def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]:
         return torch.autocast(x.device.type, enabled=False) if self.autocast_dtype(x) else nullcontext()

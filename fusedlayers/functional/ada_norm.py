@@ -12,8 +12,11 @@ from fusedlayers.ops.ada_norm import AdaLayerNorm, AdaNormInputs, AdaNormOptions
 def _modulation_shapes(x: Tensor, width: int) -> list[tuple[int, ...]]:
     """A row for each token, or for each sample, or one for all."""
     shapes = [(*x.shape[:-1], width)]
-    for samples in (x.shape[0], 1) if x.ndim > 2 else (1,) if x.ndim == 2 else ():
-        shapes += [(samples, width), (samples, *[1] * (x.ndim - 2), width)]
+    if x.ndim > 2:
+        for samples in (x.shape[0], 1):
+            shapes += [(samples, width), (samples, *[1] * (x.ndim - 2), width)]
+    elif x.ndim == 2:
+        shapes.append((1, width))
     return [*shapes, (width,)]
 
 

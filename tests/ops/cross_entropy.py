@@ -22,6 +22,19 @@ def arguments(rows, classes, dtype="float32", ignored=0.3, **options):
     return {"logits": draw(rows, classes, scale=3.0), "labels": labels, **options}
 
 
+def option_grid(smoothing_and_ignoring, reduction, classes):
+    """A label and keywords for `arguments`, for each pair with and without class weights."""
+    for weighted, (smoothing, ignore_index) in itertools.product((False, True), smoothing_and_ignoring):
+        options = {
+            "reduction": reduction,
+            "label_smoothing": smoothing,
+            "ignore_index": ignore_index or -100,
+            "ignored": 0.3 if ignore_index else 0,
+            "weight": class_weights(classes) if weighted else None,
+        }
+        yield f"{weighted=} {smoothing=} {ignore_index=}", options
+
+
 def with_grad_formula(logits, labels, n_valid):
     shifted = logits - logits.max(1, keepdims=True)
     log_softmax = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
@@ -48,17 +61,9 @@ class CrossEntropySuite(OpSuite):
 
     @for_each(**REDUCTIONS)
     def test_options(self, reduction):
-        for weighted, (smoothing, ignore_index) in itertools.product(
-            (False, True), self.smoothing_and_ignoring
-        ):
-            with self.subTest(weighted=weighted, smoothing=smoothing, ignore_index=ignore_index):
-                options = {
-                    "reduction": reduction,
-                    "label_smoothing": smoothing,
-                    "ignore_index": ignore_index or -100,
-                }
-                weight = class_weights(27) if weighted else None
-                self.check(arguments(7, 27, ignored=0.3 if ignore_index else 0, weight=weight, **options))
+        for label, options in option_grid(self.smoothing_and_ignoring, reduction, 27):
+            with self.subTest(label):
+                self.check(arguments(7, 27, **options))
 
     def test_int32_labels(self):
         given = arguments(7, 27)

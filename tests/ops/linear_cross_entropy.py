@@ -1,5 +1,4 @@
 import functools
-import itertools
 from unittest import mock
 
 import numpy as np
@@ -9,7 +8,7 @@ from fusedlayers.backends.triton import interpreter
 from fusedlayers.plan import Planner
 from tests.cases import kernel_route
 from tests.environment import ON_GPU, for_each, for_each_dtype
-from tests.ops.cross_entropy import REDUCTIONS, class_weights
+from tests.ops.cross_entropy import REDUCTIONS, class_weights, option_grid
 from tests.ops.harness import Draws, OpSuite
 
 
@@ -66,19 +65,9 @@ class LinearCrossEntropySuite(OpSuite):
 
     @for_each(**REDUCTIONS)
     def test_options(self, reduction):
-        for weighted, (smoothing, ignore_index) in itertools.product(
-            (False, True), self.smoothing_and_ignoring
-        ):
-            with self.subTest(weighted=weighted, smoothing=smoothing, ignore_index=ignore_index):
-                options = {
-                    "reduction": reduction,
-                    "label_smoothing": smoothing,
-                    "ignore_index": ignore_index or -100,
-                }
-                weight = class_weights(27) if weighted else None
-                self.check(
-                    self.arguments(5, 16, 27, ignored=0.3 if ignore_index else 0, weight=weight, **options)
-                )
+        for label, options in option_grid(self.smoothing_and_ignoring, reduction, 27):
+            with self.subTest(label):
+                self.check(self.arguments(5, 16, 27, **options))
 
     @for_each(input="input", weight="linear_weight", bias="linear_bias", nothing="")
     def test_the_only_gradient_wanted_is_of(self, wanted):
