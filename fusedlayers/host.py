@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from fusedlayers.cublaslt import Library
+
 # A framework's own tensor. The core reads only `shape`, `dtype` and `data_ptr()`.
 Tensor = Any
 DType = Any
@@ -30,6 +32,8 @@ CPU = Chip("cpu", 0, 2)
 class Host(ABC):
     """One framework's services on one device."""
 
+    cublaslt: Library | None = None  # if set, plans call it in place of the three products below
+
     def __init__(self, chip: Chip, dtypes: Mapping[str, DType]) -> None:
         self.chip = chip
         self.dtypes = dict(dtypes)
@@ -50,6 +54,15 @@ class Host(ABC):
     @abstractmethod
     def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
         """A contiguous range along `axis`, as a view or a copy."""
+
+    def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
+        """Equal, contiguous parts."""
+        size = tensor.shape[axis] // parts
+        return [self.slice(axis, part * size, size, tensor) for part in range(parts)]
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: DType, bundle: Tensor) -> Tensor:
+        """A tensor that starts `offset` bytes into `bundle`. Only a bridge that asks for bundles needs it."""
+        raise NotImplementedError
 
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Runs an encoder layer's two blocks, each on kernels or on the portable path, padded or packed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers.dispatch import PORTABLE, Call
@@ -9,7 +9,7 @@ from fusedlayers.host import Tensor
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block import Block
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
-from fusedlayers.ops.chain import Stage
+from fusedlayers.ops.chain import Move, Stage
 from fusedlayers.packing import PackedRows, Packing
 
 
@@ -29,17 +29,23 @@ def run_layer(
     mlp: LayerBlock,
     packing: Packing | None = None,
     padded: bool = False,
+    ran_as_one: Callable[[Sequence[Stage], Move | None], None] | None = None,
 ) -> Tensor:
-    """With a `packing`, `x` and the result are packed, unless they are `padded`: it then packs for itself."""
+    """With a `packing`, `x` and the result are packed, unless they are `padded`: it then packs for itself.
+
+    `ran_as_one` is told if the whole call was one chain of kernels.
+    """
     rows = packing if isinstance(packing, PackedRows) else None
     first = _stage(framework, attention, packing.attention_inputs if packing else None)
     second = _stage(framework, mlp, rows.row_inputs if rows else None)
     stages = [first, second]
     if first.call.backend != PORTABLE and second.call.backend != PORTABLE:
-        if not padded or packing is None:
-            return framework.run(x, stages)
-        if rows is not None and rows.call.backend != PORTABLE:
-            return framework.run(x, stages, rows.stage)
+        move = rows.stage if padded and rows is not None and rows.call.backend != PORTABLE else None
+        if move or not padded or packing is None:
+            out = framework.run(x, stages, move)
+            if ran_as_one is not None:
+                ran_as_one(stages, move)
+            return out
 
     if padded and packing is not None:
         x = packing.pack(x)

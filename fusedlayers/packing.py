@@ -1,5 +1,6 @@
 """Decides how a padded batch is packed, and moves tensors in and out of that form."""
 
+from collections.abc import Hashable
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +34,7 @@ class Packing:
         self.given_mask = key_mask
         # What attention needs in addition to the tokens, as fields of BlockInputs.
         self.attention_inputs: dict[str, Any] = {"key_mask": key_mask}
+        self.kind: Hashable = ()  # equal for two packings that a layer treats alike
 
     def zero_padding(self, x: Tensor) -> Tensor:
         if self.given_mask is None:
@@ -50,8 +52,8 @@ class Packing:
 class PackedRows(Packing):
     """Real tokens as the rows of one matrix.
 
-    The matrix is of exact size if the token count was read to the host. Otherwise it has a row for every
-    position, and the spare rows at its end are zeros, or are never touched if `row_count` is set.
+    The matrix is of about that size if the token count was read to the host, and otherwise has a row for
+    every position. Spare rows at its end are zeros, or are never touched if `row_count` is set.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class PackedRows(Packing):
     ) -> None:
         super().__init__(framework, key_mask, sequence_first)
         self.call, self.row_count, self.lengths = call, row_count, lengths
+        self.kind = call, sequence_first
         starts, self.origins, self.slots = index
         self.row_inputs = {"slots": self.slots, "row_count": row_count}
         self.attention_inputs = {
@@ -114,17 +117,19 @@ class LateCountedRows(PackedRows):
 
     def stage(self, packs: bool) -> Stage:
         if self._unread_summary is not None:
-            self.origins, self._unread_summary = self.origins[: self._unread_summary.tolist()[0]], None
+            self.origins = _with_spare_rows(self.origins, self._unread_summary.tolist()[0])
+            self._unread_summary = None
         return super().stage(packs)
 
 
-def plan_packing(
-    framework: Framework, x: Tensor, key_mask: Tensor, sequence_first: bool, one_layer: bool = False
-) -> Packing:
-    """Packing for `x` under a [batch, length] `key_mask`, with at most one host synchronisation.
+def _with_spare_rows(origins: Tensor, count: int) -> Tensor:
+    """Each row count needs plans of its own, so counts are rounded up, by at most a product's tile."""
+    step = max(1, min(128, origins.shape[0] // 64))
+    return origins[: -(-count // step) * step]
 
-    For `one_layer`, a late synchronisation saves more than noticing that nothing is padded would.
-    """
+
+def plan_packing(framework: Framework, x: Tensor, key_mask: Tensor, sequence_first: bool) -> Packing:
+    """Packing for `x` under a [batch, length] `key_mask`, with at most one host synchronisation."""
     batch, length = key_mask.shape
     call = framework.choose(
         Pack, MoveOptions(framework.dtype_name(x), sequence_first), MoveInputs(x, None, key_mask)
@@ -144,7 +149,7 @@ def plan_packing(
             framework, key_mask, sequence_first, call, index, dtype != "bool", summary if inference else None
         )
 
-    if on_kernels and one_layer and dtype == "bool":
+    if on_kernels and dtype == "bool":  # this saves more than noticing that nothing is padded would
         return LateCountedRows(
             summary, framework, key_mask, sequence_first, call, (starts, origins, slots), False
         )
@@ -160,7 +165,7 @@ def plan_packing(
         key_mask,
         sequence_first,
         call,
-        (starts, origins[:count], slots),
+        (starts, _with_spare_rows(origins, count) if on_kernels else origins[:count], slots),
         bool(biased),
         lengths=lengths,
     )

@@ -20,6 +20,7 @@ from fusedlayers.ops.chain import (
     kept_for_backward,
     link,
     made_contiguous,
+    needs_seed,
     returned,
     run_backward,
     run_forward,
@@ -80,8 +81,7 @@ def run_op(op: type[Op], options: Any, inputs: Any) -> Any:
 def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
     """Run the stages' kernels, each on the result of the one before. Several results come as a tuple."""
     host: Any = host_for(x)
-    needs_seed = any([OPS[call.op].needs_seed(options) for call, options, _ in stages])
-    seed = on_device(host, PaddleHost.draw_seed) if needs_seed else None
+    seed = on_device(host, PaddleHost.draw_seed) if needs_seed(stages) else None
     chain, linked = link(x, seed, between_moves(stages, move))
     tensors = made_contiguous(linked, chain.strided, contiguous)
     trainable = [tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient]

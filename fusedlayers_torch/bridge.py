@@ -14,6 +14,7 @@ from torch import Tensor
 from fusedlayers import dispatch
 from fusedlayers.dispatch import NKI, PORTABLE, Call, Limits
 from fusedlayers.ops.chain import (
+    Bundled,
     Chain,
     Move,
     Stage,
@@ -21,9 +22,11 @@ from fusedlayers.ops.chain import (
     kept_for_backward,
     link,
     made_contiguous,
+    needs_seed,
     returned,
     run_backward,
     run_forward,
+    run_forward_bundled,
 )
 from fusedlayers.ops.op import OPS, Layout, Op
 from fusedlayers.plan import Planner
@@ -116,12 +119,17 @@ def run(x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Any:
         for stage in between_moves(stages, move):
             x = _run_custom_op(x, *stage)
         return x
-    host, seed = host_for(x.device), None
-    for call, options, _ in stages:
-        # A seed tensor from torch's generator replays under checkpointing and changes at each graph replay.
-        if seed is None and OPS[call.op].needs_seed(options):
-            seed = on_device(host, TorchHost.draw_seed)
-    chain, tensors = link(x, seed, between_moves(stages, move))
+    host = host_for(x.device)
+    seed = draw_seed(host) if needs_seed(stages) else None
+    return run_chain(host, *link(x, seed, between_moves(stages, move)))
+
+
+def draw_seed(host: TorchHost) -> Tensor:
+    """A tensor from torch's generator replays under checkpointing and changes at each graph replay."""
+    return on_device(host, TorchHost.draw_seed)
+
+
+def run_chain(host: TorchHost, chain: Chain, tensors: Sequence[Tensor | None]) -> Any:
     if _wants_gradients(tensors):
         return _apply((host, chain), *tensors)
     return returned(on_device(host, run_forward, chain, tensors, False), chain.results)
@@ -169,7 +177,12 @@ def on_device(host: TorchHost, function: Callable[..., Any], *arguments: Any) ->
 
 
 def _backward(
-    host: TorchHost, chain: Chain, kept: Sequence[Any], grads: Sequence[Tensor], needed: tuple[bool, ...]
+    host: TorchHost,
+    chain: Chain,
+    kept: Sequence[Any],
+    grads: Sequence[Tensor],
+    needed: tuple[bool, ...],
+    bundled: Bundled = (),
 ) -> list[Any]:
     if not all(map(torch._C._has_storage, grads)):
         raise RuntimeError(
@@ -178,7 +191,9 @@ def _backward(
         )
     kept = made_contiguous(kept, chain.strided, Tensor.contiguous)  # a saved-tensor hook may change strides
     with torch._C._DisableAutocast():  # backward may be called inside a region that forward was not in
-        return on_device(host, run_backward, chain, kept, [grad.contiguous() for grad in grads], needed)
+        return on_device(
+            host, run_backward, chain, kept, [grad.contiguous() for grad in grads], needed, bundled
+        )
 
 
 def _refuse_double_backward() -> None:
@@ -193,7 +208,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: tuple[TorchHost, Chain], *tensors: Tensor | None) -> Any:
         host, chain = ctx.request = request
-        results = on_device(host, run_forward, chain, tensors, True)
+        results, ctx.bundled = on_device(host, run_forward_bundled, chain, tensors)
         ctx.save_for_backward(*kept_for_backward(chain, tensors, results))
         return returned(results, chain.results)
 
@@ -204,7 +219,7 @@ class _Function(torch.autograd.Function):
         backward = _backward
         if torch.compiler.is_compiling():  # compiled autograd, which must not trace into the plan
             backward = torch.compiler.disable(_backward)
-        return None, *backward(host, chain, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
+        return None, *backward(host, chain, ctx.saved_tensors, grads, ctx.needs_input_grad[1:], ctx.bundled)
 
 
 # Skips the Python half of `Function.apply`, which serves only torch.func.

@@ -40,6 +40,16 @@ def has_hooks(module: Any) -> bool:
     )
 
 
+def has_user_hooks(module: Any) -> bool:
+    """Transformers leaves capture hooks for good after `output_hidden_states=True`, but they idle."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    for hook in module._forward_hooks.values():
+        if getattr(hook, "__name__", "") != "output_capturing_hook":
+            return True
+    return False
+
+
 def changed(child: Any, name: str, stock_types: tuple[type, ...]) -> str | None:
     """Why `child` has to be called rather than fused, if it has to."""
     if type(child) not in stock_types:

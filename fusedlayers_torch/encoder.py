@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlayers.layer import run_layer
 from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_torch import children
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer, stock_view
@@ -73,8 +72,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         if stays_packed:
             x = packing.pack(x)
             for layer in fused:
-                attention, mlp = layer._blocks(x, mask, padding, is_causal)
-                x = run_layer(TORCH, x, attention, mlp, packing)
+                x = layer._run(x, mask, padding, is_causal, packing, padded=False)
             x = packing.unpack(x)
         else:  # hooks and other layers expect the padded batch
             x = packing.zero_padding(x)

@@ -6,15 +6,14 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fusedlayers.layer import LayerBlock, run_layer
+from fusedlayers.layer import LayerBlock
 from fusedlayers.modules import copy_sharing_tensors
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers.packing import Packing, check_skip_padding
-from fusedlayers_torch import bridge, children
+from fusedlayers_torch import bridge, children, shortcut
 from fusedlayers_torch.children import LINEAR_TYPES, Parameters, changed, dropout_rate, weight_and_bias
-from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.layer_inputs import additive, check_masks, check_src
 from fusedlayers_torch.packing import plan_packing
 
@@ -121,10 +120,9 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         unbatched = src.dim() == 2
         if unbatched:
             src, padding = src.unsqueeze(self._batch_axis()), None if padding is None else padding[None]
-        blocks = self._blocks(src, mask, padding, is_causal)
         if _packing is None and self.skip_padding and padding is not None:
-            _packing = plan_packing(src, padding, self._batch_axis() == 1, mask, one_layer=True)
-        out = run_layer(TORCH, src, *blocks, _packing, padded=True)
+            _packing = plan_packing(src, padding, self._batch_axis() == 1, mask)
+        out = self._run(src, mask, padding, is_causal, _packing, padded=True)
         return out.squeeze(self._batch_axis()) if unbatched else out
 
     def _batch_axis(self) -> int:
@@ -142,25 +140,49 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
                     src, mask, padding, is_causal, attention.num_heads, attention.batch_first, autocast
                 )
 
+    def _run(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+        packing: Packing | None,
+        padded: bool,
+    ) -> Tensor:
+        """`x` is a batch, padded or packed, as for `run_layer`."""
+        causal = is_causal and padding is None
+        given = {"key_mask": padding, "mask": None if causal or mask is None else self._by_head(mask)}
+        settings = causal, type(self)._sa_block, type(self)._ff_block
+
+        def describe() -> tuple[LayerBlock, LayerBlock]:
+            return self._blocks(
+                x, given, causal, lambda x: self._stock_attention(x, mask, padding, is_causal)
+            )
+
+        return shortcut.run(self, x, describe, given, settings, packing, padded)
+
     def _blocks(
-        self, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+        self, x: Tensor, masks: dict[str, Any], causal: bool, stock_attention: Callable[[Tensor], Tensor]
     ) -> tuple[LayerBlock, LayerBlock]:
-        """`x` is a batch, padded or packed."""
         autocast = children.autocast_dtype(x)
         shared = (*children.block_dtypes(x, autocast, self.norm_first), self.norm_first)
         transform = bridge.transform_in_progress(x) or children.global_hooks()
         attention = (
             transform
             or self._attention_change()
-            or self._describe_attention(x, mask, padding, is_causal, shared, autocast)
+            or self._describe_attention(x, masks, causal, shared, autocast)
         )
         mlp = transform or self._mlp_change() or self._describe_mlp(x, shared, autocast)
-        return (
-            LayerBlock(
-                AttentionBlock, attention, lambda x: self._stock_attention(x, mask, padding, is_causal)
-            ),
-            LayerBlock(MlpBlock, mlp, self._stock_mlp),
+        return LayerBlock(AttentionBlock, attention, stock_attention), LayerBlock(
+            MlpBlock, mlp, self._stock_mlp
         )
+
+    def _by_head(self, mask: Tensor) -> Tensor:
+        attention = self._modules["self_attn"]
+        if not isinstance(attention, nn.MultiheadAttention) or torch.jit.is_tracing():
+            return mask  # for no kernel, and unchecked
+        heads = attention.num_heads
+        return mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (mask.shape[0] // heads, heads))
 
     def _attention_change(self) -> str | None:
         modules: Any = self._modules
@@ -196,9 +218,8 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
     def _describe_attention(
         self,
         x: Tensor,
-        mask: Tensor | None,
-        padding: Tensor | None,
-        is_causal: bool,
+        masks: dict[str, Any],
+        causal: bool,
         shared: tuple[str, str, bool],
         autocast: torch.dtype | None,
     ) -> tuple[BlockOptions, BlockInputs]:
@@ -210,16 +231,12 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             *weight_and_bias(attention, "in_proj_weight", "in_proj_bias"),
         )
         parameters: Parameters = children.checked_parameters(found, _ATTENTION_NAMES, x, "src", autocast)
-        causal, heads = is_causal and padding is None, attention.num_heads
-        if causal:
-            mask = None
-        elif mask is not None:
-            mask = mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (mask.shape[0] // heads, heads))
+        heads = attention.num_heads
         rates = float(attention.dropout) if attention.training else 0.0, dropout_rate(modules["dropout1"])
         options = BlockOptions(
             *shared, norm.eps, *rates, heads=heads, causal=causal, sequence_first=not attention.batch_first
         )
-        return options, BlockInputs(x, *parameters, key_mask=padding, mask=mask)
+        return options, BlockInputs(x, *parameters, **masks)
 
     def _describe_mlp(
         self, x: Tensor, shared: tuple[str, str, bool], autocast: torch.dtype | None

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from fusedlayers.cublaslt import Library
 from fusedlayers.host import CPU, FLOAT_DTYPES, Chip, Host
 
 DTYPES = {name: getattr(torch, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}
@@ -34,6 +36,15 @@ class TorchHost(Host):
         self.index = device.index if device.type == "cuda" else None
         self._new_seed = self.allocator((2,), torch.int32)
 
+    @functools.cached_property
+    def cublaslt(self) -> Library | None:  # type: ignore[override]
+        if self.chip.vendor != "cuda" or not torch.version.cuda or sys.platform != "linux":
+            return None
+        try:
+            return Library(int(torch.version.cuda.partition(".")[0]))
+        except OSError:  # this build of torch links it statically
+            return None
+
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
         if self.index is None:
             return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
@@ -49,6 +60,12 @@ class TorchHost(Host):
 
     def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
         return tensor.narrow(axis, start, size).contiguous()
+
+    def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
+        return super().split(tensor, parts, axis) if axis else tensor.chunk(parts)
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, bundle: Tensor) -> Tensor:
+        return bundle.view(dtype).narrow(0, offset // dtype.itemsize, math.prod(shape)).view(shape)
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.stride()

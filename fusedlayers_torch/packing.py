@@ -16,10 +16,9 @@ def plan_packing(
     key_mask: Tensor,
     sequence_first: bool = False,
     full_mask: Tensor | None = None,
-    one_layer: bool = False,
 ) -> Packing:
     """`key_mask` is [batch, length]: True at padding, or additive."""
     learned = key_mask.requires_grad or (full_mask is not None and full_mask.requires_grad)
     if (learned and torch.is_grad_enabled()) or bridge.transform_in_progress(x):
         return Packing(TORCH, key_mask, sequence_first)
-    return packing.plan_packing(TORCH, x, key_mask, sequence_first, one_layer)
+    return packing.plan_packing(TORCH, x, key_mask, sequence_first)

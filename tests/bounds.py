@@ -6,6 +6,9 @@ from unittest import mock
 
 import numpy as np
 
+from tests.cases import separate_buffers
+from tests.environment import ON_GPU
+
 
 def _extent(tensor):
     """The addresses of a torch or Paddle tensor's first byte, and of the byte after its last."""
@@ -47,6 +50,7 @@ def checked_addresses():
         return mock.patch.object(builder, access.__name__, checked)
 
     with (
+        contextlib.nullcontext() if ON_GPU else separate_buffers(),
         mock.patch.object(launch, "interpreted_step", make_checked_step),
         checking(builder.create_masked_load, 1),
         checking(builder.create_masked_store, 2),

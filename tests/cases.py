@@ -7,8 +7,10 @@ from unittest import mock
 import numpy as np
 
 from fusedlayers.host import Chip
-from fusedlayers.plan import make_plan
+from fusedlayers.plan import Planner, make_plan
 from tests.environment import DTYPES, ON_GPU
+
+POISON = 0x7FFF7FFF  # far out of range as an index, and NaN as any float
 
 
 class LayerCase(NamedTuple):
@@ -127,6 +129,15 @@ def widest_gaps(values):
     ordered = np.sort(values, 0)[len(values) // 4 : len(values) - len(values) // 4]
     below = np.diff(ordered, axis=0).argmax(0)[None]
     return (np.take_along_axis(ordered, below, 0) + np.take_along_axis(ordered, below + 1, 0))[0] / 2
+
+
+@contextlib.contextmanager
+def separate_buffers():
+    """Every buffer is an allocation of its own, so that no kernel can stray into a neighbour unseen."""
+    with mock.patch.object(Planner, "shares_allocations", False), contextlib.ExitStack() as stack:
+        make_plan.cache_clear()
+        stack.callback(make_plan.cache_clear)
+        yield
 
 
 @contextlib.contextmanager

@@ -131,7 +131,9 @@ def compile_case(chip, case):
         return mock.Mock()
 
     names = {name: name for name in ("float32", "float16", "bfloat16", "int32", "int64", "bool")}
-    host = mock.Mock(chip=chip, dtypes=names, dtype_names=names, float32="float32", int32="int32")
+    host = mock.Mock(
+        chip=chip, cublaslt=None, dtypes=names, dtype_names=names, float32="float32", int32="int32"
+    )
     with mock.patch.object(launch, "load_kernel", compile_only):
         plan = Planner(host, 1, allows_tf32=False)
         if isinstance(case, Case):

@@ -42,6 +42,7 @@ class Sequences(NamedTuple):
     interleaved: bool  # row = position * batch + sequence
     starts: Slot | None  # packed: [batch + 1], each sequence's first row
     origins: Slot | None  # packed: [rows], each row's sequence * length + position
+    rows_read: int = 0  # packed: later kernels read this many rows, so any of no sequence must be zeros
 
 
 class Attention(NamedTuple):

@@ -28,7 +28,8 @@ class AttentionBlock(Block):
         inputs = self.inputs
         if inputs.slots is not None:
             batch, length = inputs.slots.shape
-            return Sequences(batch, length, self.count, False, inputs.starts, inputs.origins)
+            rows_read = self.count if inputs.row_count is None else 0
+            return Sequences(batch, length, self.count, False, inputs.starts, inputs.origins, rows_read)
         shape = inputs.x.shape
         if self.options.sequence_first:
             return Sequences(shape[1], shape[0], self.count, True, None, None)
@@ -85,16 +86,6 @@ class AttentionBlock(Block):
             layouts["key_extents"] = ((sequences.batch, 3), plan.int32)
         return layouts
 
-    def _token_buffer(self, sequences: Sequences, width: int) -> Slot:
-        """A packed matrix of full size can end in rows of no sequence, which attention never writes."""
-        may_have_spare_rows = (
-            sequences.starts is not None and self.count == sequences.batch * sequences.length
-        )
-        spare_rows_are_read = may_have_spare_rows and self.inputs.row_count is None
-        return (self.plan.zeros if spare_rows_are_read else self.plan.empty)(
-            (self.count, width), self.compute
-        )
-
     def inner_forward(
         self, rows: Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool
     ) -> tuple[Slot, dict[str, Slot | None]]:
@@ -107,7 +98,7 @@ class AttentionBlock(Block):
         if inputs.key_mask is not None:
             only_mask = inputs.mask is None and not options.causal
             key_bias, key_extents = kernels.scan_key_mask(plan, inputs.key_mask, sequences, only_mask)
-        context = self._token_buffer(sequences, self.width)
+        context = plan.empty((self.count, self.width), self.compute)
         stats = plan.empty(self._stats_shape(sequences), plan.float32) if keep else None
         kernels.attention_forward(
             plan, qkv, self._attention(sequences, key_bias, key_extents), context, stats
@@ -136,7 +127,7 @@ class AttentionBlock(Block):
         qkv, stats, rotary = saved.projected, saved.softmax_stats, inputs.cos is not None
         weight = self.operand(inputs.out_weight)
         grad_context = kernels.linear(plan, self.rows, grad_branch, weight, not self.options.weights_out_in)
-        grad_qkv = self._token_buffer(sequences, 3 * self.width)
+        grad_qkv = plan.empty((self.count, 3 * self.width), self.compute)
         expectations, partials = kernels.attention_backward(
             plan, qkv, attention, saved.context, stats, grad_context, grad_qkv, want_partials and not rotary
         )

@@ -5,6 +5,7 @@ op's other inputs. Ops in one chain share the seed, and so must use different dr
 last op may have several results.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from fusedlayers import dispatch
 from fusedlayers.dispatch import Call
 from fusedlayers.host import Host, Tensor
 from fusedlayers.ops.op import OPS, Op
-from fusedlayers.plan import Planner, Slot, execute
+from fusedlayers.plan import Planner, Slot, execute, plan_for
+from fusedlayers.replay import Part
 
 
 class Stage(NamedTuple):
@@ -21,11 +23,16 @@ class Stage(NamedTuple):
     inputs: Any  # its `x` is ignored; a `seed` of its own replaces the chain's
 
 
+Bundled = tuple[tuple[int, Part], ...]
 Move = Callable[[bool], Stage]  # the stage that packs (True) or unpacks (False)
 
 
 def between_moves(stages: Sequence[Stage], move: Move | None) -> Sequence[Stage]:
     return stages if move is None else [move(True), *stages, move(False)]
+
+
+def needs_seed(stages: Sequence[Stage]) -> bool:
+    return any([OPS[call.op].needs_seed(options) for call, options, _ in stages])
 
 
 class Chain(NamedTuple):
@@ -57,11 +64,28 @@ def made_contiguous(
 
 def run_forward(host: Host, chain: Chain, tensors: Sequence[Tensor | None], keep: bool) -> list[Any]:
     """The results, followed with `keep` by each op's `x` (None for the first) and its `Saved` fields."""
-    results = execute(host, _plan_forward, (chain, keep), tensors, chain.strided)
+    results = execute(host, _plan_forward, (chain, keep, False), tensors, chain.strided)
+    _record(chain)
+    return results
+
+
+def run_forward_bundled(
+    host: Host, chain: Chain, tensors: Sequence[Tensor | None]
+) -> tuple[list[Any], Bundled]:
+    """As `run_forward` with `keep`, but most of what is kept lies in one more tensor, which comes last.
+
+    The second result tells `run_backward` where.
+    """
+    plan, addresses = plan_for(host, _plan_forward, (chain, True, True), tensors, chain.strided)
+    results = plan.run_at(tensors, addresses)
+    _record(chain)
+    return results, plan.bundled
+
+
+def _record(chain: Chain) -> None:
     for call, _, _ in chain.links:
         if OPS[call.op].traced:
             dispatch.record(call)
-    return results
 
 
 def returned(results: Sequence[Tensor], count: int) -> Any:
@@ -78,10 +102,15 @@ def kept_for_backward(
 
 
 def run_backward(
-    host: Host, chain: Chain, kept: Sequence[Any], grads: Sequence[Tensor], needed: tuple[bool, ...]
+    host: Host,
+    chain: Chain,
+    kept: Sequence[Any],
+    grads: Sequence[Tensor],
+    needed: tuple[bool, ...],
+    bundled: Bundled = (),
 ) -> list[Any]:
     """A gradient for each of the chain's tensors that is `needed`, and None for the others."""
-    return execute(host, _plan_backward, (chain, needed), (*kept, *grads), chain.strided)
+    return execute(host, _plan_backward, (chain, needed, bundled), (*kept, *grads), chain.strided)
 
 
 def _inputs(chain: Chain) -> Iterator[tuple[Call, Any, dict[str, int]]]:
@@ -104,28 +133,43 @@ def _build(
     )
 
 
-def _plan_forward(plan: Planner, slots: list[Any], chain: Chain, keep: bool) -> list[Slot | None]:
+def _plan_forward(
+    plan: Planner, slots: list[Any], chain: Chain, keep: bool, bundle: bool
+) -> list[Slot | None]:
     x: Any = slots[0]
     kept: list[Slot | None] = []
+    previous: Op | None = None
     for call, options, indices in _inputs(chain):
         op = _build(plan, call, options, x, indices, slots)
         op.check()
-        kept.append(x if kept and op.backward_reads_x else None)
+        kept.append(x if previous and op.backward_reads_x and not op.recomputes_x(previous) else None)
         x, saved = op.forward(keep)
         kept += saved or ()
+        previous = op
+    if bundle:
+        plan.bundle(kept)
     results = [x] if chain.results == 1 else x
     return [*results, *kept] if keep else list(results)
 
 
 def _plan_backward(
-    plan: Planner, slots: list[Any], chain: Chain, needed: tuple[bool, ...]
+    plan: Planner, slots: list[Any], chain: Chain, needed: tuple[bool, ...], bundled: Bundled
 ) -> list[Slot | None]:
+    for index, part in bundled:
+        slots[len(needed) + index - chain.results] = plan.part_of(slots[-chain.results - 1], part)
     kept = iter(slots[len(needed) :])
     ops, x_needed = [], needed[0]
-    for position, (call, options, indices) in enumerate(_inputs(chain)):
+    earlier: tuple[Op, Any] | None = None
+    for call, options, indices in _inputs(chain):
         x = next(kept)
-        op = _build(plan, call, options, x if position else slots[0], indices, slots)
+        if earlier and x is None and OPS[call.op].backward_reads_x:
+            x = plan.empty(*earlier[0].layouts()[0])  # type: ignore[misc]  # never filled, so it takes no memory
+            op = _build(plan, call, options, x, indices, slots)
+            op.recompute_x = functools.partial(earlier[0].result_again, earlier[1])
+        else:
+            op = _build(plan, call, options, x if earlier else slots[0], indices, slots)
         saved = op.Saved._make(next(kept) for _ in op.Saved._fields)
+        earlier = op, saved
         wanted = {name: index for name, index in indices.items() if needed[index]} | (
             {"x": 0} if x_needed else {}
         )

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -45,6 +45,8 @@ class Op(ABC):
     results: ClassVar[int] = 1
     traced: ClassVar[bool] = True  # whether `trace` lists it
     backward_reads_x: ClassVar[bool] = True
+    # Set in backward if `recomputes_x` was true. `x` then has no values; this gives them, in any dtype.
+    recompute_x: Callable[[DType], Slot] | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -76,6 +78,13 @@ class Op(ABC):
     @abstractmethod
     def backward(self, grad_out: Any, saved: Any, wanted: Collection[str]) -> Grads:
         """Gradients of the inputs named in `wanted`, each in its input's shape and dtype."""
+
+    def recomputes_x(self, previous: "Op") -> bool:
+        """Whether backward will get `x` from the op that made it, so that it need not be kept."""
+        return False
+
+    def result_again(self, saved: Any, dtype: DType) -> Slot:
+        raise NotImplementedError
 
     def allocate(self, keep: bool) -> list[Any]:
         """A new tensor for each of `layouts`; without `keep`, None for those of `Saved`."""

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlayers.layer import LayerBlock, run_layer
+from fusedlayers.layer import LayerBlock
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.mlp import MlpBlock
-from fusedlayers_torch import bridge, children
-from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch import bridge, children, shortcut
 from fusedlayers_torch.hf.batch import (
     KEYWORD,
     Batch,
@@ -20,7 +19,7 @@ from fusedlayers_torch.hf.batch import (
     unknown_attention,
 )
 from fusedlayers_torch.hf.families import Family
-from fusedlayers_torch.hf.parts import AttentionReader, Fused, MlpReader
+from fusedlayers_torch.hf.parts import AttentionReader, MlpReader
 
 
 class LayerRunner:
@@ -49,31 +48,27 @@ class LayerRunner:
         if batch.first is layer:
             x = packing.pack(x)
 
-        autocast = children.autocast_dtype(x)
-        transform = bridge.transform_in_progress(x) or children.global_hooks()
         cos, sin = (None, None) if rotary is None else (rotary[0].contiguous(), rotary[1].contiguous())
-        attention: Fused | None = transform or batch.obstacle
+        given = {"key_mask": batch.key_mask, "mask": batch.mask, "cos": cos, "sin": sin}
+        obstacle = batch.obstacle
         if cos is not None and sin is not None and (cos.requires_grad or sin.requires_grad):
-            attention = attention or "the rotary tables need a gradient"
-        attention = attention or self.attention.read(
-            layer, x, autocast, key_mask=batch.key_mask, mask=batch.mask, cos=cos, sin=sin
-        )
-        out = run_layer(
-            TORCH,
-            x,
-            LayerBlock(
-                AttentionBlock,
-                attention,
-                lambda x: self.original_attention(layer, x, stock_mask, **stock_kwargs),
-            ),
-            LayerBlock(
-                MlpBlock,
-                transform or self.mlp.read(layer, x, autocast),
-                lambda x: self.original_mlp(layer, x),
-            ),
-            packing,
-            padded,
-        )
+            obstacle = obstacle or "the rotary tables need a gradient"
+
+        def describe() -> tuple[LayerBlock, LayerBlock]:
+            autocast = children.autocast_dtype(x)
+            transform = bridge.transform_in_progress(x) or children.global_hooks()
+            attention = transform or obstacle or self.attention.read(layer, x, autocast, **given)
+            mlp = transform or self.mlp.read(layer, x, autocast)
+            return (
+                LayerBlock(
+                    AttentionBlock,
+                    attention,
+                    lambda x: self.original_attention(layer, x, stock_mask, **stock_kwargs),
+                ),
+                LayerBlock(MlpBlock, mlp, lambda x: self.original_mlp(layer, x)),
+            )
+
+        out = shortcut.run(layer, x, describe, given, (self, obstacle), packing, padded)
         return packing.unpack(out) if batch.last is layer else out
 
 

@@ -17,7 +17,6 @@ from fusedlayers_torch.hf.batch import (
     unknown_attention,
 )
 from fusedlayers_torch.hf.families import Family
-from fusedlayers_torch.hf.parts import has_user_hooks
 from fusedlayers_torch.packing import plan_packing
 
 SKIP_PADDING = "_skip_padding"  # an attribute of the base model
@@ -59,7 +58,7 @@ def pack_batch(
     if states_wanted or children.global_hooks():
         return
     for layer in layers:
-        if has_user_hooks(layer) or not hasattr(type(layer), "_fused_family"):
+        if children.has_user_hooks(layer) or not hasattr(type(layer), "_fused_family"):
             return
     if len({id(layer) for layer in layers}) == len(layers):  # a shared layer could not tell its turn
         batch.first, batch.last = layers[0], layers[-1]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers_torch import children
-from fusedlayers_torch.children import LINEAR_TYPES, changed, dropout_rate, weight_and_bias
+from fusedlayers_torch.children import LINEAR_TYPES, changed, dropout_rate, has_user_hooks, weight_and_bias
 from fusedlayers_torch.hf.families import Attention, Mlp
 
 Fused = tuple[BlockOptions, BlockInputs] | str  # or why the original code must run
@@ -20,16 +20,6 @@ _ACTIVATIONS = {  # the classes of transformers.activations
     "NewGELUActivation": "gelu_tanh",
     "SiLUActivation": "silu",
 }
-
-
-def has_user_hooks(module: Any) -> bool:
-    """One `output_hidden_states=True` call leaves capture hooks for good, which idle until asked again."""
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    for hook in module._forward_hooks.values():
-        if getattr(hook, "__name__", "") != "output_capturing_hook":
-            return True
-    return False
 
 
 class _BlockReader:

@@ -15,7 +15,7 @@ from fusedlayers.plan import make_plan
 from fusedlayers_paddle import patch_model
 from fusedlayers_paddle.host import PaddleHost
 from tests.accuracy import assert_accurate
-from tests.cases import LayerCase, case_masks, random_parameter, widest_gaps
+from tests.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
 from tests.environment import ON_GPU
 
 SMALL = LayerCase(length=11)
@@ -144,7 +144,7 @@ def poisoned_buffers():
     """Fresh float buffers hold NaN, so that reading what no kernel wrote shows."""
 
     def allocator(host, shape, dtype):
-        return lambda: paddle.full(shape, 2**30 if dtype == paddle.int32 else float("nan"), dtype)
+        return lambda: paddle.full(shape, POISON if dtype == paddle.int32 else float("nan"), dtype)
 
     make_plan.cache_clear()
     with mock.patch.object(PaddleHost, "allocator", allocator), contextlib.ExitStack() as stack:

@@ -6,7 +6,7 @@ Run as `python -m tests.pytorch.awkward_shapes`.
 import torch
 
 from fusedlayers import use_backend
-from tests.cases import LayerCase, kernel_route
+from tests.cases import LayerCase, kernel_route, separate_buffers
 from tests.environment import ON_GPU
 from tests.ops.harness import OpSuite
 from tests.pytorch.models import RotaryGatedLayer
@@ -50,7 +50,7 @@ def stand_alone_ops():
 RUNS = {run.__name__: run for run in (learned_masks, tma_products, packed_rotary_gated, stand_alone_ops)}
 
 if __name__ == "__main__":
-    with use_backend("triton"):
+    with use_backend("triton"), separate_buffers():
         for name, run in RUNS.items():
             run()  # it copies its results to the host, so its kernels have ended
             print("ran", name)

@@ -24,7 +24,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from fusedlayers import trace, use_backend
-from fusedlayers.ops import chain
+from fusedlayers.replay import Plan
 from fusedlayers_torch import patch_model
 from fusedlayers_torch.functional import (
     AdaLayerNormZero,
@@ -167,15 +167,15 @@ def gradients(model, batch):
 @contextlib.contextmanager
 def only_whole_tensors():
     """Fails before a kernel is given a shard, or a gathered weight whose memory FSDP has freed."""
-    execute = chain.execute
+    run_at = Plan.run_at
 
-    def checked(host, program, arguments, inputs, *rest):
+    def checked(plan, inputs, addresses):
         for tensor in inputs:
             assert not isinstance(tensor, DTensor), "a kernel was given a shard"
             assert tensor is None or tensor.untyped_storage().nbytes() or not tensor.numel(), "freed memory"
-        return execute(host, program, arguments, inputs, *rest)
+        return run_at(plan, inputs, addresses)
 
-    with mock.patch.object(chain, "execute", side_effect=checked) as spy:
+    with mock.patch.object(Plan, "run_at", autospec=True, side_effect=checked) as spy:
         yield
     assert spy.called
 

@@ -15,7 +15,7 @@ from fusedlayers.plan import make_plan
 from fusedlayers_torch import patch_model
 from fusedlayers_torch.host import TorchHost
 from tests.accuracy import assert_accurate
-from tests.cases import LayerCase, case_masks, random_parameter, widest_gaps
+from tests.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
 from tests.environment import ON_GPU
 
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -122,7 +122,7 @@ def poisoned_buffers():
 
     def allocator(host, shape, dtype):
         return lambda: torch.full(
-            shape, float("nan") if dtype.is_floating_point else 2**30, dtype=dtype, device=host.device
+            shape, float("nan") if dtype.is_floating_point else POISON, dtype=dtype, device=host.device
         )
 
     make_plan.cache_clear()

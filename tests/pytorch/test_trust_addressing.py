@@ -13,7 +13,7 @@ from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH
 from fusedlayers.plan import execute
 from fusedlayers_torch.host import host_for
 from fusedlayers_torch.packing import plan_packing
-from tests.cases import LayerCase
+from tests.cases import LayerCase, separate_buffers
 from tests.environment import ON_GPU, ROOT, for_each, needs_gpu
 from tests.pytorch.awkward_shapes import DTYPE, RUNS
 from tests.pytorch.far_end import TAIL, FarEnd, randn
@@ -140,7 +140,7 @@ class AwkwardShapeTest(TorchTest):
     def test_nan_in_fresh_buffers_leaves_no_trace(self, run):
         with self.on_triton():
             torch.manual_seed(0)
-            with poisoned_buffers():
+            with poisoned_buffers(), separate_buffers():
                 poisoned = run()
             torch.manual_seed(0)
             np.testing.assert_equal(poisoned, run())

@@ -13,6 +13,7 @@ from fusedlayers.backends.triton.attention_scores import (
     QUERY,
     VALUE,
     Plane,
+    clear_spare_rows,
     drop_weights,
     find_plane,
     key_ranges,
@@ -26,7 +27,7 @@ from fusedlayers.backends.triton.attention_scores import (
     stream_head,
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
-from fusedlayers.backends.triton.launch import Kernel, cdiv
+from fusedlayers.backends.triton.launch import Kernel, await_earlier_kernels, cdiv
 from fusedlayers.backends.triton.tiles import dot
 from fusedlayers.plan import Planner, Slot
 
@@ -129,6 +130,7 @@ def _attention_backward_queries_kernel(
     key_extents: tl.tensor,
     mask: tl.tensor,
     seed: tl.tensor,
+    rows_read: tl.int32,
     batch: tl.int32,
     length: tl.int32,
     mask_batch_stride: tl.int64,
@@ -139,6 +141,7 @@ def _attention_backward_queries_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(spec)
     blocks = tl.cdiv(length, spec.block_queries)
     index = tl.program_id(0) // blocks
     scalars = (
@@ -153,6 +156,8 @@ def _attention_backward_queries_kernel(
     plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
     query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries
     grad_q = tl.zeros((spec.block_queries, spec.block_head), tl.float32)
+    layout = (starts, batch, length, rows_read)
+    clear_spare_rows(grad_qkv, QUERY, 3, query, spec.block_queries, layout, plane, spec)
     if query >= plane.length:
         if partials is not None:
             _store_zero_partials(
@@ -229,6 +234,7 @@ def _attention_backward_keys_kernel(
     key_extents: tl.tensor,
     mask: tl.tensor,
     seed: tl.tensor,
+    rows_read: tl.int32,
     batch: tl.int32,
     length: tl.int32,
     mask_batch_stride: tl.int64,
@@ -239,6 +245,7 @@ def _attention_backward_keys_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(spec)
     blocks = tl.cdiv(length, spec.block_keys)
     index = tl.program_id(0) // blocks
     scalars = (
@@ -252,6 +259,9 @@ def _attention_backward_keys_kernel(
     )
     plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
     key = tl.program_id(0) % blocks * spec.block_keys
+    layout = (starts, batch, length, rows_read)
+    clear_spare_rows(grad_qkv, KEY, 3, key, spec.block_keys, layout, plane, spec)
+    clear_spare_rows(grad_qkv, VALUE, 3, key, spec.block_keys, layout, plane, spec)
     if partials is not None:
         # A key bias moves all of a query's scores alike, so its gradient is exactly zero.
         _store_zero_partials(partials, index // spec.heads, key, length, KEY, spec.block_keys, 0, plane, spec)
@@ -303,6 +313,7 @@ def attention_backward(
     """Fill `grad_qkv`. Returns the expectations that `mask_gradient` takes, and column partial sums."""
     shared = AttentionArguments(plan, qkv, attention)
     batch, length = attention.sequences[:2]
+    scalars = (attention.sequences.rows_read,)
     by_queries, by_keys = shared.by_queries, shared.by_keys
     expectations = plan.empty((shared.planes, stats.shape[1]), plan.float32)
     partials = None
@@ -310,7 +321,7 @@ def attention_backward(
         partials = plan.empty((batch * cdiv(length, by_keys.partial_rows), qkv.shape[-1]), plan.float32)
     common = (grad_context, stats, expectations, grad_qkv, partials)
     programs = shared.planes * cdiv(length, by_queries.block_queries)
-    shared.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *common))
+    shared.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *common), scalars)
     programs = shared.planes * cdiv(length, by_keys.block_keys)
-    shared.launch(_attention_backward_keys_kernel, by_keys, programs, common)
+    shared.launch(_attention_backward_keys_kernel, by_keys, programs, common, scalars)
     return expectations, partials

@@ -11,6 +11,7 @@ from fusedlayers.backends.triton.attention_scores import (
     QUERY,
     VALUE,
     Plane,
+    clear_spare_rows,
     drop_weights,
     find_plane,
     key_ranges,
@@ -21,7 +22,7 @@ from fusedlayers.backends.triton.attention_scores import (
     stream_head,
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
-from fusedlayers.backends.triton.launch import Kernel, cdiv
+from fusedlayers.backends.triton.launch import Kernel, await_earlier_kernels, cdiv
 from fusedlayers.backends.triton.tiles import dot
 from fusedlayers.plan import Planner, Slot
 
@@ -74,6 +75,7 @@ def _attention_forward_kernel(
     key_extents: tl.tensor,
     mask: tl.tensor,
     seed: tl.tensor,
+    rows_read: tl.int32,
     batch: tl.int32,
     length: tl.int32,
     mask_batch_stride: tl.int64,
@@ -84,6 +86,7 @@ def _attention_forward_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(spec)
     blocks = tl.cdiv(length, spec.block_queries)
     scalars = (
         batch,
@@ -98,6 +101,7 @@ def _attention_forward_kernel(
         tl.program_id(0) // blocks, starts, origins, key_bias, key_extents, mask, seed, scalars, spec
     )
     query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries  # causal: the longest first
+    clear_spare_rows(out, 0, 1, query, spec.block_queries, (starts, batch, length, rows_read), plane, spec)
     if query >= plane.length:
         return
 
@@ -131,4 +135,6 @@ def attention_forward(
     shared = AttentionArguments(plan, qkv, attention)
     spec = shared.forward
     programs = shared.planes * cdiv(attention.sequences.length, spec.block_queries)
-    shared.launch(_attention_forward_kernel, spec, programs, (context, stats))
+    shared.launch(
+        _attention_forward_kernel, spec, programs, (context, stats), (attention.sequences.rows_read,)
+    )

@@ -18,7 +18,7 @@ from fusedlayers.backends.triton.attention_scores import (
     load_statistic,
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
-from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
 
@@ -61,6 +61,7 @@ def _scan_key_mask_kernel(
     key_stride: tl.int64,
     spec: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(spec)
     sequence = tl.program_id(0).to(tl.int64)
     row = key_mask + sequence * batch_stride
     count = length
@@ -95,7 +96,7 @@ def _scan_key_mask_kernel(
 
 def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask: bool) -> tuple[Slot, Slot]:
     """An fp32 bias for each sequence's keys, and the extents that let attention skip hidden blocks."""
-    batch, length, _, _, starts, origins = sequences
+    batch, length, _, _, starts, origins, _ = sequences
     key_bias = plan.empty((batch, length), plan.float32)
     key_extents = plan.empty((batch, 3), plan.int32)
     batch_stride, key_stride = key_mask.strides

@@ -159,6 +159,29 @@ def store_head(
 
 
 @triton.jit
+def clear_spare_rows(
+    matrix: tl.tensor,
+    part: tl.constexpr,
+    parts: tl.constexpr,
+    start: tl.tensor,
+    block: tl.constexpr,
+    layout: tl.tuple,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> None:
+    """A packed matrix can end in rows of no sequence. The n-th padded position zeroes the n-th of them."""
+    if spec.packed:
+        starts, batch, padded_length, rows = layout
+        real_rows = tl.load(starts + batch)
+        corner = real_rows + plane.first_origin - plane.first_row - plane.length + start
+        if (start + block > plane.length) & (corner < rows):
+            offset, column = tl.arange(0, block)[:, None], tl.arange(0, spec.block_head)[None, :]
+            padding = (start + offset >= plane.length) & (start + offset < padded_length)
+            target = matrix + (corner + offset) * (parts * spec.width) + (part * spec.width + plane.column)
+            tl.store(target + column, 0.0, padding & (corner + offset < rows) & (column < spec.head_size))
+
+
+@triton.jit
 def store_bias_partial(
     partials: tl.tensor, row: tl.tensor, part: tl.constexpr, tile: tl.tensor, plane: Plane, spec: tl.constexpr
 ) -> None:

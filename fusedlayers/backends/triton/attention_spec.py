@@ -70,7 +70,7 @@ class AttentionArguments:
 
     def __init__(self, plan: Planner, qkv: Slot, attention: Attention) -> None:
         sequences, heads, causal, rate, seed, mask, key_bias, key_extents = attention
-        batch, length, _, interleaved, starts, origins = sequences
+        batch, length, _, interleaved, starts, origins, _ = sequences
         strides, mask_alignment = [0, 0, 0, 0], 1
         if mask is not None:
             strides = [0 if size == 1 else step for size, step in zip(mask.shape, mask.strides, strict=True)]

@@ -9,13 +9,14 @@ A kernel's parameters come in this order: tensors (or None), annotated scalars, 
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
@@ -42,6 +43,18 @@ class Spec:
     stages: int = 1
     registers: int = 0  # a cap for each thread, so that more programs fit on a multiprocessor
     ptx: bool = False  # whether the kernel may use inline PTX
+    starts_early: bool = False  # set at the launch; see `await_earlier_kernels`
+
+
+@triton.jit
+def await_earlier_kernels(spec: tl.constexpr) -> None:
+    """A kernel that calls this is launched while the one before it still runs, which hides the launch.
+
+    Every program has to call it before it touches memory or returns.
+    """
+    if spec.starts_early:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 class _Constants:
@@ -79,6 +92,8 @@ def compile_kernel(source: ASTSource, chip: Chip, spec: Spec) -> Any:
     options = {"num_warps": spec.warps, "num_stages": spec.stages, "enable_fp_fusion": True}
     if spec.registers:
         options["maxnreg"] = spec.registers
+    if spec.starts_early:
+        options["launch_pdl"] = True
     return triton.compile(source, target=GPUTarget(chip.vendor, chip.arch, warp_size), options=options)
 
 
@@ -88,6 +103,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit = triton.jit(function)
         self.parameters = inspect.signature(function).parameters
+        self._awaits = "await_earlier_kernels" in function.__code__.co_names
         self._loaded: dict[tuple[Any, ...], Any] = {}
 
     def launch(
@@ -125,6 +141,7 @@ class Kernel:
             ]
             key = (host, spec, tuple(types), tuple(aligned))
             if key not in self._loaded:
+                spec = replace(spec, starts_early=self._awaits and plan.chip.is_hopper)
                 self._loaded[key] = load_kernel(host, self._source(types, aligned, spec), spec)
             step = compiled_step(self._loaded[key], launch)
         plan.add(step, tensors)

@@ -68,7 +68,7 @@ def weight_gradient(plan: Planner, rows: int, left: Slot, right: Slot, dtype: DT
     small = rows <= _FEW_ROWS and rows * left.shape[-1] * right.shape[-1] <= SMALL_PRODUCT
     if small and left.dtype != plan.float32:
         return product_over_rows(plan, rows, left, right, dtype)
-    return plan.cast(plan.matmul_over_rows(left, right), dtype)
+    return plan.matmul_over_rows(left, right, dtype)
 
 
 def activated_linear(

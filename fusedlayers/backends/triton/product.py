@@ -9,7 +9,7 @@ import triton.language as tl
 from fusedlayers.backends.arguments import Activation, Rows, dropout_scalars
 from fusedlayers.backends.triton.activation import ActivationSpec, activate, activation_fields
 from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
-from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Tiling, await_earlier_kernels, cdiv
 from fusedlayers.backends.triton.tiles import (
     dot,
     live_rows,
@@ -125,6 +125,7 @@ def _product_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(spec)
     width: tl.constexpr = spec.block_columns // spec.slices
     across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
     rows = live_rows(rows, row_count)

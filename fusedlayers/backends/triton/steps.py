@@ -8,7 +8,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.plan import Step
+from fusedlayers.replay import Step
 
 _MAX_ENCODED_DESCRIPTORS = 8192
 _encoded_descriptors: dict[tuple[int, str], list[Any]] = {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
+from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums
 from fusedlayers.plan import Planner, Slot
 
@@ -38,6 +38,7 @@ def _sum_rows_kernel(
     rows: tl.int32,
     spec: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(spec)
     part = tl.program_id(0) % spec.parts
     column = tl.program_id(0) // spec.parts * spec.block_columns
     source = partials + part * spec.width
@@ -79,6 +80,7 @@ class _PartialsSpec(Spec):
 def _sum_partials_kernel(
     partials: tl.tensor, out: tl.tensor, parts: tl.int32, vectors: tl.int64, spec: tl.constexpr
 ) -> None:
+    await_earlier_kernels(spec)
     size = vectors * spec.width
     column = tl.program_id(0).to(tl.int64) * spec.block_columns + tl.arange(0, spec.block_columns)
     total = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
