@@ -66,7 +66,7 @@ class AdaLayerNorm(Op):
         return AdaNorm(*grid, *modulations, gate, self.options.eps, float(self.options.unit_offset))
 
     def forward(self, keep: bool) -> tuple[Slot, AdaNormSaved | None]:
-        out, stats = self.allocate(keep)
+        out, stats = self.allocate(True)  # without `stats` the compiler would round the result differently
         self.kernels.ada_norm_forward(self.plan, self._norm(), self.inputs.x, out, stats)
         return out, AdaNormSaved(stats) if keep else None
 

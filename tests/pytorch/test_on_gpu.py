@@ -12,7 +12,7 @@ from fusedlayers.plan import execute
 from fusedlayers_torch.host import host_for
 from tests.accuracy import assert_accurate
 from tests.cases import LayerCase
-from tests.environment import needs_gpu
+from tests.environment import for_each, needs_gpu
 from tests.pytorch.support import (
     TorchTest,
     in_float64,
@@ -57,9 +57,10 @@ class GpuTest(TorchTest):
         graphs[True].replay()
         self.assertFalse(torch.equal(first, outputs[True]))
 
-    def test_the_launcher_that_other_triton_versions_use(self):
+    @for_each(with_gluon="3.9.0", without_gluon="0.0.0")
+    def test_what_other_triton_versions_use(self, version):
         case = LayerCase(8, 512, 12, 64, 3072, padding="right")  # large enough for TMA descriptors
-        with mock.patch("triton.__version__", "0.0.0"):
+        with mock.patch("triton.__version__", version):
             self.assert_matches_stock(
                 stock_layer(case, "bfloat16"), layer_inputs(case, "bfloat16"), "bfloat16"
             )

@@ -52,20 +52,22 @@ def dtype_names(plan: Planner, tensors: Sequence[Slot | None]) -> DTypes:
     return tuple(None if slot is None else plan.host.dtype_names[slot.dtype] for slot in tensors)
 
 
-def load_library(function: Any, chip: Chip) -> ctypes.CDLL:
+def load_library(function: Any, chip: Chip, flags: Sequence[str]) -> ctypes.CDLL:
     """From TileLang's disk cache, if it is there."""
     compiled = tilelang.compile(
         function,
         target=target(chip),
         execution_backend="cython",
         pass_configs=dict(PASS_CONFIGS),
-        compile_flags=None if chip.vendor == "cpu" else list(NVCC_FLAGS),
+        compile_flags=None if chip.vendor == "cpu" else list(flags),
     )
     return compiled.adapter.lib
 
 
 class Kernel:
     """Decorates a kernel in place of `T.prim_func`. Its spec is hashable, and has `threads`."""
+
+    nvcc_flags: Sequence[str] = NVCC_FLAGS
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.name = function.__name__.strip("_")
@@ -107,7 +109,7 @@ class Kernel:
         dtypes = dtype_names(plan, tensors)
         key = (plan.chip, spec, dtypes)
         if key not in self._libraries:
-            self._libraries[key] = load_library(self.prim_func(*key), plan.chip)
+            self._libraries[key] = load_library(self.prim_func(*key), plan.chip, self.nvcc_flags)
         library, given = self._libraries[key], [slot for slot in tensors if slot]
         kinds = [_C_TYPES[name] for name in (*self._scalar_types(dtypes), "int32")]
         numbers = [kind(value) for kind, value in zip(kinds, (*scalars, programs), strict=True)]
@@ -120,3 +122,9 @@ class Kernel:
                 raise RuntimeError(f"{self.name} did not launch: {library.get_last_error().decode()}")
 
         plan.add(step, tensors)
+
+
+class ExactKernel(Kernel):
+    """With exactly rounded division, for a long chain of them."""
+
+    nvcc_flags = ()

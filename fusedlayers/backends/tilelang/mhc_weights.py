@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from fusedlayers.backends.arguments import Mixing, Streams
 from fusedlayers.backends.tilelang.block import Array, Block, Value, held, when, where
-from fusedlayers.backends.tilelang.launch import Float, Int, Kernel
+from fusedlayers.backends.tilelang.launch import ExactKernel, Float, Int
 from fusedlayers.backends.tilelang.sinkhorn import Iteration, sinkhorn, sinkhorn_backward
 from fusedlayers.backends.tilelang.tiles import cdiv, wide
 from fusedlayers.plan import Planner, Slot
@@ -67,7 +67,7 @@ def _sigmoid(logit: Value) -> Value:
     return 1.0 / (1.0 + T.exp(-logit))
 
 
-@Kernel
+@ExactKernel
 def _mixing_weights(
     block: Block,
     spec: _Spec,
@@ -117,7 +117,7 @@ def _mixing_weights(
         own.write(weights, own.token * own.weights, k, matrix[k])
 
 
-@Kernel
+@ExactKernel
 def _mixing_weights_backward(
     block: Block,
     spec: _Spec,

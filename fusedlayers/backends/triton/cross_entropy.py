@@ -217,9 +217,8 @@ def score_rows(
     `grad` may be `logits` itself. With the `known_stats` of an earlier call, each row is read only once.
     With a `chunk`, `logits` holds that chunk's rows; labels, losses and `upstream` stay those of all rows.
     """
-    # When a row is read twice, large programs keep few rows in flight, so the second read comes from L2.
-    twice = grad is not None and known_stats is None
-    lanes = min(2048 if twice else 512, max(32, next_power_of_2(cdiv(classes, 8))))
+    # Large programs keep few rows in flight, so a row that is read twice comes from L2 the second time.
+    lanes = min(256 if grad is None else 1024, max(32, next_power_of_2(cdiv(classes, 8))))
     spec = _LossSpec(
         classes,
         logits.shape[-1],

@@ -17,10 +17,9 @@ ATTENTION_SITE, ACTIVATION_SITE, RESIDUAL_SITE = tl.constexpr(0), tl.constexpr(1
 @triton.jit
 def dropout_keys(seed: tl.tensor, site: tl.tensor, plane: tl.tensor) -> tl.tuple:
     """Keys for the rows and the columns of one matrix. `seed` points to two int32 values."""
-    zero = tl.zeros((), tl.uint32)
     counter = tl.load(seed + 1).to(tl.uint32)
     row_key, column_key, _, _ = tl.philox(
-        tl.load(seed), counter, (zero + site).to(tl.uint32), (zero + plane).to(tl.uint32), zero, n_rounds=7
+        tl.load(seed), counter, tl.cast(site, tl.uint32), tl.cast(plane, tl.uint32), counter * 0, n_rounds=7
     )
     return row_key, column_key
 
@@ -36,9 +35,14 @@ def _odd_hash(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def dropout_factors(key: tl.tensor, start: tl.tensor, count: tl.constexpr) -> tl.tensor:
     """Factors of `count` consecutive rows or columns; `start` is a multiple of `count`."""
-    offsets = tl.arange(0, count).to(tl.uint32)
-    first = (tl.zeros((), tl.uint32) + start).to(tl.uint32)
-    if count < 32:
+    return dropout_factors_at(key, start, tl.arange(0, count))
+
+
+@triton.jit
+def dropout_factors_at(key: tl.tensor, start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """`offsets` count up from zero."""
+    offsets, first = offsets.to(tl.uint32), tl.cast(start, tl.uint32)
+    if offsets.shape[0] < 32:
         offsets += first & 31
     return _odd_hash(key + (offsets & 31)) * _odd_hash(key + 32 + (first >> 5) + (offsets >> 5))
 

@@ -100,8 +100,11 @@ def compile_kernel(source: ASTSource, chip: Chip, spec: Spec) -> Any:
 class Kernel:
     """Decorates a kernel in place of `triton.jit`."""
 
+    make_jit: Any = staticmethod(triton.jit)
+    make_source: Any = ASTSource
+
     def __init__(self, function: Callable[..., None]) -> None:
-        self.jit = triton.jit(function)
+        self.jit = self.make_jit(function)
         self.parameters = inspect.signature(function).parameters
         self._awaits = "await_earlier_kernels" in function.__code__.co_names
         self._loaded: dict[tuple[Any, ...], Any] = {}
@@ -133,7 +136,7 @@ class Kernel:
         else:
             types = [dtype and f"*{_TRITON_TYPES[dtype]}" for dtype in dtypes]
             for index, descriptor in descriptors.items():
-                types[index] = f"tensordesc<{_TRITON_TYPES[dtypes[index]]}{descriptor.block_shape}>"
+                types[index] = self.descriptor_type(dtypes[index], descriptor.block_shape)
             aligned = [
                 index
                 for index, slot in enumerate(tensors)
@@ -146,6 +149,9 @@ class Kernel:
             step = compiled_step(self._loaded[key], launch)
         plan.add(step, tensors)
 
+    def descriptor_type(self, dtype: str, block: list[int]) -> str:
+        return f"tensordesc<{_TRITON_TYPES[dtype]}{block}>"
+
     def _source(self, types: Sequence[str | None], aligned: Sequence[int], spec: Spec) -> ASTSource:
         names = list(self.parameters)
         scalar_types = [
@@ -156,7 +162,7 @@ class Kernel:
             "spec": _Constants(spec)
         }
         hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
-        return ASTSource(self.jit, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+        return self.make_source(self.jit, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
 
 
 def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Any:

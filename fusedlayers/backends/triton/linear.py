@@ -1,8 +1,11 @@
 """Projections: decides for each between our product kernel and BLAS with a second kernel."""
 
+import triton
+
 from fusedlayers.backends.arguments import Activation, Rows
+from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.activation import activation_backward, activation_forward
-from fusedlayers.backends.triton.launch import cdiv
+from fusedlayers.backends.triton.launch import Kernel, cdiv
 from fusedlayers.backends.triton.product import ProductTiles, product
 from fusedlayers.backends.triton.weight_gradient import product_over_rows
 from fusedlayers.host import DType
@@ -20,8 +23,20 @@ _HOPPER = {
     "plain": ProductTiles(128, 256, 64, warps=8, stages=4, slices=4, resident=1),
     "added": ProductTiles(128, 256, 64, warps=8, stages=3, slices=4, resident=1),
     "forward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
+    "keeping": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
     "backward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
 }
+# The ring of the Gluon kernel takes what shared memory its epilogue leaves.
+_GLUON_STAGES = {"plain": 5, "forward": 5, "keeping": 4, "backward": 4}
+
+
+def _gluon_kernel() -> Kernel | None:
+    """Gluon's interface is experimental, so it serves only the versions that it has been compiled with."""
+    if interpreter.ENABLED or tuple(map(int, triton.__version__.split(".")[:2])) not in ((3, 6), (3, 9)):
+        return None
+    from fusedlayers.backends.triton.product_hopper import hopper_product_kernel
+
+    return hopper_product_kernel
 
 
 def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> ProductTiles | None:
@@ -31,11 +46,16 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
     first, second = weight.shape
     if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
         return _SMALL
-    # BLAS is as fast on the GPU. Packed rows avoid it for its host time, which each new row count raises.
-    if not rows.packed and epilogue in ("plain", "added"):
+    # A framework's BLAS call takes host time, and more at each new row count, which packed rows avoid.
+    suits_blas = not rows.padded and (not rows.packed or plan.host.cublaslt is not None)
+    if suits_blas and epilogue in ("plain", "added"):
         return None
     suits_tma = (first | second) % 8 == 0 and x.aligned and weight.aligned
     if plan.chip.is_hopper and suits_tma:
+        if epilogue in _GLUON_STAGES and _gluon_kernel():
+            return ProductTiles(
+                128, 128, 64, 4, _GLUON_STAGES[epilogue], 4, resident=1, kernel=_gluon_kernel()
+            )
         tiles = _HOPPER[epilogue]
         columns = first * second // x.shape[-1]
         real_rows = rows.padded // 2 if rows.padded else rows.actual  # a guess, which keeps tiles fixed
@@ -82,7 +102,7 @@ def activated_linear(
     keep: bool,
 ) -> tuple[Slot, Slot | None]:
     """`dropout(activation(projected))`, and with `keep` also `projected = x @ weight + bias`."""
-    tiles = None if activation.gated else _tiles(plan, rows, x, weight, "forward")
+    tiles = None if activation.gated else _tiles(plan, rows, x, weight, "keeping" if keep else "forward")
     if tiles is None:
         whole = linear(plan, rows, x, weight, transposed, bias)
         return activation_forward(plan, rows.actual, whole, activation, rows.live), whole

@@ -11,7 +11,7 @@ from fusedlayers.backends.triton.tiles import dot, dot_precision, load_tile, sto
 from fusedlayers.plan import Planner, Slot
 
 _LOW_SCALE = tl.constexpr(2048.0)  # keeps the low half of a split value clear of fp16's subnormals
-_PROGRAMS_PER_MULTIPROCESSOR = 3
+_PROGRAMS_PER_MULTIPROCESSOR = 2
 _MAX_PARTS = 16  # the next kernel adds a token's parts one after another
 
 
@@ -102,7 +102,8 @@ def _phi_gradient_kernel(
 def _spec(plan: Planner, streams: Streams, kept_tokens: bool, split: bool) -> _ProjectionSpec:
     """Tiles are long on the axis that the product keeps, and shrink as `phi` gets wider."""
     block_weights = max(16, next_power_of_2(streams.weights))
-    kept, summed = (128, 64) if split and block_weights <= 32 else (64, 32)
+    long_step = 128 if plan.chip.is_hopper and not kept_tokens else 64  # 128 takes 136 KiB of shared memory
+    kept, summed = (128, long_step) if split and block_weights <= 32 else (64, 32)
     return _ProjectionSpec(
         streams.n * streams.width,
         streams.weights,

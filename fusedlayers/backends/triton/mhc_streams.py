@@ -20,6 +20,7 @@ class _StreamSpec(Spec):
     block_columns: int
     block_weights: int = 0
     precision: str = "ieee"
+    step_rows: int = 0
 
 
 @triton.jit
@@ -154,7 +155,9 @@ def _load_band(
     stride: tl.constexpr,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    return load_tile(base, row, column, tokens, spec.width, stride, spec.block_rows, spec.block_columns)
+    return load_tile(base, row, column, tokens, spec.width, stride, spec.step_rows, spec.block_columns).to(
+        tl.float32
+    )
 
 
 @Kernel
@@ -171,38 +174,40 @@ def _streams_gradient_kernel(
 ) -> None:
     depth: tl.constexpr = spec.n * spec.width
     band, column = _token_and_column(spec)
-    row = band * spec.block_rows
-    token = row + tl.arange(0, spec.block_rows)[:, None]
-    mine, exists = weights + token * spec.weights, token < tokens
+    first = band * spec.block_rows
     projection = load_tile(
-        grad_projected, row, 0, tokens, spec.weights, spec.weights + 1, spec.block_rows, spec.block_weights
+        grad_projected, first, 0, tokens, spec.weights, spec.weights + 1, spec.block_rows, spec.block_weights
     )
-    through_norm = tl.load(grad_projected + token * (spec.weights + 1) + spec.weights, exists, other=0.0)
-    merged = _load_band(grad_layer, row, column, tokens, spec.width, spec)
-    mixed: tl.tuple = ()
-    values: tl.tuple = ()  # all loaded before the first store, which later loads would wait for
-    for i in tl.static_range(spec.n):
-        values += (_load_band(x + i * spec.width, row, column, tokens, depth, spec),)
-        mixed += (_load_band(grad_res + i * spec.width, row, column, tokens, depth, spec),)
-
+    # The product waits in the result, and so in L2. Kept in registers, it would pull every other tile
+    # through shared memory into the tensor cores' layout.
     for j in tl.static_range(spec.n):
+        start = phi + j * spec.width * spec.weights
         rows_of_phi = load_tile(
-            phi + j * spec.width * spec.weights,
-            column,
-            0,
-            spec.width,
-            spec.weights,
-            spec.weights,
-            spec.block_columns,
-            spec.block_weights,
+            start, column, 0, spec.width, spec.weights, spec.weights, spec.block_columns, spec.block_weights
         )
-        total = through_norm * values[j].to(tl.float32)
-        total += tl.load(mine + j, exists, other=0.0) * merged.to(tl.float32)
+        product = dot(projection, rows_of_phi.to(tl.float32).T, None, spec)
+        store_tile(grad_x + j * spec.width, first, column, tokens, spec.width, depth, product)
+    tl.debug_barrier()
+
+    for step in range(0, spec.block_rows, spec.step_rows):
+        row = first + step
+        token = row + tl.arange(0, spec.step_rows)[:, None]
+        mine, exists = weights + token * spec.weights, token < tokens
+        through_norm = tl.load(grad_projected + token * (spec.weights + 1) + spec.weights, exists, other=0.0)
+        merged = _load_band(grad_layer, row, column, tokens, spec.width, spec)
+        mixed: tl.tuple = ()
+        totals: tl.tuple = ()  # all loaded before the first store, which later loads would wait for
         for i in tl.static_range(spec.n):
-            factor = tl.load(mine + (2 + i) * spec.n + j, exists, other=0.0)
-            total += factor * mixed[i].to(tl.float32)
-        total += dot(projection, rows_of_phi.to(tl.float32).T, None, spec)
-        store_tile(grad_x + j * spec.width, row, column, tokens, spec.width, depth, total)
+            mixed += (_load_band(grad_res + i * spec.width, row, column, tokens, depth, spec),)
+        for j in tl.static_range(spec.n):
+            total = _load_band(grad_x + j * spec.width, row, column, tokens, depth, spec)
+            total += through_norm * _load_band(x + j * spec.width, row, column, tokens, depth, spec)
+            total += tl.load(mine + j, exists, other=0.0) * merged
+            for i in tl.static_range(spec.n):
+                total += tl.load(mine + (2 + i) * spec.n + j, exists, other=0.0) * mixed[i]
+            totals += (total,)
+        for j in tl.static_range(spec.n):
+            store_tile(grad_x + j * spec.width, row, column, tokens, spec.width, depth, totals[j])
 
 
 def _token_spec(streams: Streams) -> tuple[_StreamSpec, int]:
@@ -268,9 +273,11 @@ def streams_gradient(
     if x.dtype != plan.float32 and precision == "tf32x3":
         precision = "tf32"  # as fine as the result's dtype
     block_weights = max(16, next_power_of_2(streams.weights))
-    spec = _StreamSpec(n, width, streams.weights, 32 if n <= 4 else 16, 64, block_weights, precision, warps=8)
+    rows, columns, step_rows, warps = 64, 64, 16, 4
+    spec = _StreamSpec(
+        n, width, streams.weights, rows, columns, block_weights, precision, step_rows, warps=warps
+    )
     grad_x = plan.empty(x.shape, x.dtype)
     tensors = (x, phi, weights, grad_res, grad_layer, grad_projected, grad_x)
-    programs = cdiv(tokens, spec.block_rows) * cdiv(width, spec.block_columns)
-    _streams_gradient_kernel.launch(plan, programs, tensors, (tokens,), spec)
+    _streams_gradient_kernel.launch(plan, cdiv(tokens, rows) * cdiv(width, columns), tensors, (tokens,), spec)
     return grad_x

@@ -12,6 +12,7 @@ from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, d
 from fusedlayers.backends.triton.launch import Kernel, Tiling, await_earlier_kernels, cdiv
 from fusedlayers.backends.triton.tiles import (
     dot,
+    dot_precision,
     live_rows,
     load_tile,
     load_vector,
@@ -29,6 +30,7 @@ class ProductTiles(NamedTuple):
     stages: int
     slices: int = 1  # the epilogue works on this many column slices in turn, to spare registers
     resident: int = 0  # programs on each multiprocessor, looping over tiles with TMA; 0 for one tile each
+    kernel: Kernel | None = None  # another kernel with the same parameters
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class _ProductSpec(ActivationSpec):
     block_depth: int
     slices: int
     tma: bool
-    precision: str = "ieee"  # fp32 comes here only when BLAS may not be used
+    precision: str
 
 
 @triton.jit
@@ -86,6 +88,15 @@ def column_slices(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
         left, right = _halves(tile)
         slices = column_slices(left, count // 2) + column_slices(right, count // 2)
     return slices
+
+
+@triton.jit
+def tile_corner(index: tl.tensor, rows: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Neighbouring tiles share a group of eight row bands, which keeps both operands in L2."""
+    across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
+    first_band, within = index // (8 * across) * 8, index % (8 * across)
+    bands = tl.minimum(tl.cdiv(rows, spec.block_rows) - first_band, 8)
+    return (first_band + within % bands) * spec.block_rows, within // bands * spec.block_columns
 
 
 @triton.jit
@@ -134,12 +145,7 @@ def _product_kernel(
         keys = dropout_keys(seed, ACTIVATION_SITE, 0)
 
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.tma):
-        # Neighbouring programs share a group of eight row bands, which keeps both operands in L2.
-        first_band = index // (8 * across) * 8
-        bands = tl.minimum(down - first_band, 8)
-        band = first_band + index % (8 * across) % bands
-        row = band * spec.block_rows
-        first_column = index % (8 * across) // bands * spec.block_columns
+        row, first_column = tile_corner(index, rows, spec)
         slices = column_slices(_accumulate(x, weight, row, first_column, rows, spec), spec.slices)
 
         for part in tl.static_range(spec.slices):
@@ -159,7 +165,8 @@ def _product_kernel(
                 if hidden is not None:
                     _store(hidden, row, column, rows, value, spec)
                 if partials is not None:
-                    store_column_sums(partials + band.to(tl.int64) * spec.columns, column, spec.columns, tile)
+                    band = (row // spec.block_rows).to(tl.int64)
+                    store_column_sums(partials + band * spec.columns, column, spec.columns, tile)
             else:
                 if bias is not None:
                     tile += load_vector(bias, column, spec.columns, width)
@@ -212,6 +219,7 @@ def product(
         block_depth=tiles.depth,
         slices=tiles.slices,
         tma=tiles.resident > 0,
+        precision=dot_precision(plan, x.dtype),
         warps=tiles.warps,
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),
@@ -229,5 +237,7 @@ def product(
         result = Tiling((count, columns), (tiles.rows, tiles.columns // tiles.slices))
         tilings = (Tiling((count, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 4)
     tensors = (x, weight, out, projected, hidden, addend, bias, partials, seed if rate else None, rows.live)
-    _product_kernel.launch(plan, programs, tensors, (count, *dropout_scalars(rate)), spec, tilings)
+    (tiles.kernel or _product_kernel).launch(
+        plan, programs, tensors, (count, *dropout_scalars(rate)), spec, tilings
+    )
     return out
