@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 
 from benchmarks import measure, report, timing
-from benchmarks.op_workloads import OP_CELLS, OpCell
-from benchmarks.workloads import CELLS, DTYPE, Cell
+from benchmarks.op_workloads import OP_CELLS
+from benchmarks.sweep import SWEEP_CELLS
+from benchmarks.workloads import CELLS, DTYPE
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     wanted = [set(words.split(",")) for words in arguments.words]
-    every_cell: list[Cell | OpCell] = [*CELLS, *OP_CELLS]
+    every_cell: list[measure.AnyCell] = [*CELLS, *OP_CELLS, *SWEEP_CELLS]
     cells = [cell for cell in every_cell if all(words & set(cell.name.split()) for words in wanted)]
     if not cells:
         parser.error(

@@ -9,11 +9,14 @@ import torch
 
 from benchmarks import timing
 from benchmarks.op_workloads import ON_TILELANG, OpCell, OpWorkload
+from benchmarks.sweep import SweepCell, SweepWorkload
 from benchmarks.workloads import OURS, Cell, Variant, Workload
 from fusedlayers import trace, use_backend
 
+AnyCell = Cell | OpCell | SweepCell
 
-def _check(workload: Workload | OpWorkload) -> None:
+
+def _check(workload: Workload | OpWorkload | SweepWorkload) -> None:
     """Each result must be about as near the reference as eager's: in training, dropout sets that distance."""
 
     def results(variant: Variant) -> list[torch.Tensor]:
@@ -40,11 +43,15 @@ def _check(workload: Workload | OpWorkload) -> None:
 
 def _times(workload: Workload | OpWorkload) -> dict[str, dict[str, float]]:
     variants = workload.variants
+    if isinstance(workload, Workload):
+        workload.forget_graphs()  # a replay leaves no trace
     with trace() as calls:
         variants[OURS]()
     if {call.backend for call in calls} != {"triton"}:
         raise RuntimeError(f"{workload.cell.name}: not every op ran on Triton: {calls}")
     _check(workload)
+    if isinstance(workload, Workload):
+        workload.start_varying()
     capturable = {name: variant for name, variant in variants.items() if variant.capturable}
     return {"wall": timing.wall_times(variants), "gpu": timing.gpu_times(capturable)}
 
@@ -91,21 +98,42 @@ def _measure_op(workload: OpWorkload, limits: timing.Limits) -> dict[str, Any]:
     }
 
 
-def _serve(cell: Cell | OpCell, parent: Connection) -> None:
-    workload: Any = OpWorkload(cell) if isinstance(cell, OpCell) else Workload(cell)
-    with use_backend("triton"):
+def _measure_sweep(workload: SweepWorkload, limits: timing.Limits) -> dict[str, Any]:
+    with trace() as calls:
+        workload.variants[OURS]()
+    _check(workload)
+    times = timing.wall_times(workload.variants, 0.03)
+    return {
+        "cell": workload.cell.name,
+        "microseconds": {"wall": times},
+        "fastest_peer": "eager",
+        "ratio": times["eager"] / times[OURS],
+        "back_ends": sorted({call.backend for call in calls}),
+    }
+
+
+_KINDS: dict[type, tuple[Any, Any, str]] = {
+    Cell: (Workload, _measure_encoder, "triton"),
+    OpCell: (OpWorkload, _measure_op, "triton"),
+    SweepCell: (SweepWorkload, _measure_sweep, "auto"),
+}
+
+
+def _serve(cell: AnyCell, parent: Connection) -> None:
+    make_workload, measure_it, backend = _KINDS[type(cell)]
+    workload = make_workload(cell)
+    with use_backend(backend):
         for variant in workload.variants.values():
             variant()
         torch.cuda.empty_cache()
         parent.send("compiled")
-        parent.send((_measure_op if isinstance(cell, OpCell) else _measure_encoder)(workload, parent.recv()))
+        parent.send(measure_it(workload, parent.recv()))
 
 
-def measure(
-    cells: Sequence[Cell | OpCell], jobs: int, limits: timing.Limits
-) -> Iterator[dict[str, Any] | None]:
+def measure(cells: Sequence[AnyCell], jobs: int, limits: timing.Limits) -> Iterator[dict[str, Any] | None]:
     """Each cell's result, or None if it failed. `jobs` processes compile together, then time in turn."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "fusedlayers.backends.triton.backend", "torch._dynamo"])
     for first in range(0, len(cells), jobs):
         workers = []
         for cell in cells[first : first + jobs]:

@@ -47,6 +47,20 @@ def _peak_memory_table(cells: list[dict[str, Any]]) -> str:
     return _markdown(["peak MiB of a call", *names], rows)
 
 
+def _sweep_table(cells: list[dict[str, Any]]) -> str:
+    rows: dict[str, list[str]] = {}
+    for cell in cells:
+        _, setting, mode = cell["cell"].split()
+        times, column = cell["microseconds"]["wall"], 1 if mode == "training" else 3
+        note = "" if cell["back_ends"] == ["triton"] else f" ({', '.join(cell['back_ends'])})"
+        rows.setdefault(setting, [setting, "", "", "", ""])[column : column + 2] = (
+            f"{times[OURS]:.0f} / {times['eager']:.0f}",
+            f"{cell['ratio']:.2f}{note}",
+        )
+    header = ["sweep, wall", "training, ours / eager", "ratio", "inference, ours / eager", "ratio"]
+    return _markdown(header, list(rows.values()))
+
+
 def tables(results: dict[str, Any]) -> str:
     cells = [cell for cell in results["cells"] if "kept_mib" in cell]
     op_cells = [cell for cell in results["cells"] if "peak_mib" in cell]
@@ -80,13 +94,15 @@ def tables(results: dict[str, Any]) -> str:
         )
     if op_cells:
         parts.append(_peak_memory_table(op_cells))
+    if sweep_cells := [cell for cell in results["cells"] if "back_ends" in cell]:
+        parts.append(_sweep_table(sweep_cells))
     return "\n\n".join(parts)
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    cells = results["cells"][::-1]
+    cells = [cell for cell in results["cells"] if "back_ends" not in cell][::-1] or results["cells"][::-1]
     figure = Figure(figsize=(7, 1.2 + 0.28 * len(cells)), layout="constrained")
     axes = figure.subplots()
     labels = [f"{cell['cell']} (vs {cell['fastest_peer']})" for cell in cells]

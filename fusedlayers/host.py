@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from fusedlayers.cublaslt import Library
+from fusedlayers.cuda.cublaslt import Library
 
 # A framework's own tensor. The core reads only `shape`, `dtype` and `data_ptr()`.
 Tensor = Any

@@ -13,9 +13,10 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from fusedlayers import arena, cublaslt
+from fusedlayers import arena
+from fusedlayers.cuda import cublaslt
 from fusedlayers.host import DType, Host, Tensor
-from fusedlayers.replay import Part, Plan, Stage, Step
+from fusedlayers.replay import Part, Plan, Stage, Step, with_launch_runs
 
 # Called with a planner, a slot or None for each tensor, and the static arguments. Returns the results.
 Program = Callable[..., Sequence["Slot | None"]]
@@ -53,6 +54,7 @@ class Planner:
         self._unplaced: dict[int, Slot] = {}  # from `empty`
         self._needs_tensor: set[int] = set()
         self._parts: dict[int, tuple[Slot, Part]] = {}  # of inputs
+        self._splits: list[tuple[Step, Slot]] = []
         self._to_bundle: list[Slot | None] | None = None
 
     def _new_slot(self, shape: Sequence[int], dtype: DType) -> Slot:
@@ -83,6 +85,8 @@ class Planner:
 
     def finish(self, results: Sequence[Slot | None]) -> Plan:
         """Give each buffer its memory, and release every tensor but the results after its last use."""
+        for step, whole in self._splits:
+            self.add(step, (whole,))
         returned = places([self._as_tensor(slot) for slot in results])
         to_bundle = set(places(self._to_bundle or ()))
         bundled, temporary = [], []
@@ -104,7 +108,13 @@ class Planner:
         bundle, parts = self._share(bundled, lambda place: (0, 0))
         found = tuple((index, parts[place]) for index, place in enumerate(returned) if place in parts)
         last = [] if self._to_bundle is None else [bundle]
-        return Plan(self.host, self._stages, [None] * (self.size - 1 - self.inputs), returned + last, found)
+        return Plan(
+            self.host,
+            with_launch_runs(self._stages),
+            [None] * (self.size - 1 - self.inputs),
+            returned + last,
+            found,
+        )
 
     def _allocate(self, slot: Slot, stage: int) -> None:
         self._stages[stage].allocations.append((slot.place, self.host.allocator(slot.shape, slot.dtype)))
@@ -175,7 +185,7 @@ class Planner:
             tensors[results[0].place : results[-1].place + 1] = split(tensors[x.place], parts, axis)
 
         self._needs_tensor.add(x.place)
-        self.add(step, (x,))
+        self._splits.append((step, x))  # last, where it breaks no run of launches
         return results
 
     def blas_product(
@@ -269,4 +279,4 @@ def execute(
     strided: Collection[int] = (),
 ) -> list[Tensor | None]:
     plan, addresses = plan_for(host, program, arguments, inputs, strided)
-    return plan.run_at(inputs, addresses)
+    return plan.run(inputs, addresses)

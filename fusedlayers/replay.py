@@ -1,8 +1,11 @@
 """A finished plan, and running it on real tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fusedlayers.cuda import graphs
+from fusedlayers.cuda.launch import KernelLaunch
 from fusedlayers.host import DType, Host, Tensor
 
 # Called with the plan's tensors and their addresses, both indexed by place, and the stream.
@@ -25,6 +28,19 @@ class Stage(NamedTuple):
     releases: list[int]
 
 
+def with_launch_runs(stages: list[Stage]) -> list[Stage]:
+    """Joins consecutive CUDA launches into one step, which can become a graph."""
+    joined = []
+    for are_launches, group in itertools.groupby(stages, lambda stage: isinstance(stage.step, KernelLaunch)):
+        run: list[Any] = list(group)
+        if are_launches and len(run) > 1 and graphs.ENABLED:
+            allocations = [allocation for stage in run for allocation in stage.allocations]
+            releases = [place for stage in run for place in stage.releases]
+            run = [Stage(allocations, [], graphs.LaunchRun([stage.step for stage in run]), releases)]
+        joined += run
+    return joined
+
+
 class Plan(NamedTuple):
     host: Host
     stages: list[Stage]
@@ -33,11 +49,8 @@ class Plan(NamedTuple):
     # For each result that was bundled, and so comes as None: its index, and where it lies in the last one.
     bundled: tuple[tuple[int, Part], ...]
 
-    def run(self, inputs: Sequence[Tensor | None]) -> list[Any]:
+    def run(self, inputs: Sequence[Tensor | None], input_addresses: list[Any]) -> list[Any]:
         """`inputs` must have the layouts that were planned for."""
-        return self.run_at(inputs, [None if tensor is None else tensor.data_ptr() for tensor in inputs])
-
-    def run_at(self, inputs: Sequence[Tensor | None], input_addresses: list[Any]) -> list[Any]:
         tensors = [None, *inputs, *self.created]
         addresses: list[Any] = [None, *input_addresses, *self.created]
         stream = self.host.stream()

@@ -8,6 +8,7 @@ __all__ = [
     "FusedLinearCrossEntropyLoss",
     "FusedTransformerEncoder",
     "FusedTransformerEncoderLayer",
+    "GraphedEncoder",
     "HyperConnection",
     "explain",
     "functional",
@@ -24,6 +25,7 @@ if framework_installed("torch"):
     from fusedlayers_torch.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
     from fusedlayers_torch.mhc import HyperConnection
     from fusedlayers_torch.patch import patch_model, unpatch_model
+    from fusedlayers_torch.serving import GraphedEncoder
 else:
     __getattr__ = missing_framework(__all__, "fusedlayers_torch needs PyTorch: pip install 'torch>=2.11'")
 

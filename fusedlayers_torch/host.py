@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fusedlayers.cublaslt import Library
+from fusedlayers.cuda.cublaslt import Library
 from fusedlayers.host import CPU, FLOAT_DTYPES, Chip, Host
 
 DTYPES = {name: getattr(torch, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}

@@ -123,12 +123,13 @@ def compile_case(chip, case):
     """The compiled kernels of one case."""
     from fusedlayers.backends.triton import backend as kernels
     from fusedlayers.backends.triton import launch
+    from fusedlayers.backends.triton.steps import Compiled
 
     compiled = []
 
     def compile_only(host, source, spec):
         compiled.append(launch.compile_kernel(source, chip, spec))
-        return mock.Mock()
+        return Compiled(mock.Mock())
 
     names = {name: name for name in ("float32", "float16", "bfloat16", "int32", "int64", "bool")}
     host = mock.Mock(

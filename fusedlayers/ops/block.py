@@ -114,7 +114,7 @@ class Block(Op):
         return [(tuple(self.inputs.x.shape), result), *map(saved.get, BlockSaved._fields)]
 
     def operand(self, tensor: Slot) -> Slot:
-        return self.plan.cast(tensor, self.compute)
+        return self.kernels.resized(self.plan, tensor, tensor.shape, self.compute)
 
     def _in_projection(self, with_bias: bool) -> tuple[Slot, Slot | None]:
         if self.parts == 1:
@@ -175,15 +175,17 @@ class Block(Op):
         grad_projected, partials, hidden = self.inner_backward(
             grad_branch, saved, wanted, want_partials, grads
         )
-        if "out_weight" in wanted:
-            grads["out_weight"] = self._weight_gradient(grad_branch, hidden, inputs.out_weight.dtype)
         self._finish_sums(partials, biases, wanted, grads)
 
-        weights = _IN_WEIGHTS[: self.parts]
+        # The two products come together, so that BLAS breaks the run of launches only once.
+        weights, operand = _IN_WEIGHTS[: self.parts], None
         if any(name in wanted for name in weights):
             operand = saved.normed or (
                 self.recompute_x(self.compute) if self.recompute_x else self.operand(inputs.x)
             )
+        if "out_weight" in wanted:
+            grads["out_weight"] = self._weight_gradient(grad_branch, hidden, inputs.out_weight.dtype)
+        if operand:
             grad = self._weight_gradient(grad_projected, operand, inputs.in_weight.dtype)
             grads.update(zip(weights, plan.split(grad, self.parts, self.out_axis), strict=True))
 

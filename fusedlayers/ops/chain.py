@@ -77,7 +77,7 @@ def run_forward_bundled(
     The second result tells `run_backward` where.
     """
     plan, addresses = plan_for(host, _plan_forward, (chain, True, True), tensors, chain.strided)
-    results = plan.run_at(tensors, addresses)
+    results = plan.run(tensors, addresses)
     _record(chain)
     return results, plan.bundled
 

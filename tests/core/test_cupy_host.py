@@ -72,7 +72,7 @@ class ActiveDriverTest(unittest.TestCase):
         self.config, self.tritons_own = cuda_driver.driver, mock.Mock()
         self.enterContext(mock.patch.multiple(self.config, _active=None, _default=self.tritons_own))
         self.enterContext(mock.patch.multiple(cuda_driver, _utilities=mock.Mock(), _primary_context=str))
-        self.cuda = self.enterContext(mock.patch.object(cuda_driver, "_call_cuda"))
+        self.cuda = self.enterContext(mock.patch.object(cuda_driver, "call_cuda"))
         self.loading = cuda_driver.loading_on(3, Chip("cuda", 90, 132))
 
     def test_the_device_is_ours_only_while_loading(self):

@@ -167,15 +167,15 @@ def gradients(model, batch):
 @contextlib.contextmanager
 def only_whole_tensors():
     """Fails before a kernel is given a shard, or a gathered weight whose memory FSDP has freed."""
-    run_at = Plan.run_at
+    run_plan = Plan.run
 
     def checked(plan, inputs, addresses):
         for tensor in inputs:
             assert not isinstance(tensor, DTensor), "a kernel was given a shard"
             assert tensor is None or tensor.untyped_storage().nbytes() or not tensor.numel(), "freed memory"
-        return run_at(plan, inputs, addresses)
+        return run_plan(plan, inputs, addresses)
 
-    with mock.patch.object(Plan, "run_at", autospec=True, side_effect=checked) as spy:
+    with mock.patch.object(Plan, "run", autospec=True, side_effect=checked) as spy:
         yield
     assert spy.called
 

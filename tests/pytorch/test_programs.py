@@ -8,10 +8,10 @@ from unittest import mock
 
 import torch
 
-from benchmarks import measure, op_workloads, report, timing, workloads
+from benchmarks import measure, op_workloads, report, sweep, timing, workloads
 from tests.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
-_TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc")
+_TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving")
 PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in _TOPICS}}
 
 
@@ -65,6 +65,19 @@ class BenchmarkTest(unittest.TestCase):
             (result["fastest_peer"], result["clock"], result["ratio"]), ("uncaptured", "wall", 2.5)
         )
         self.assertIn(cell.name, report.tables({"cells": [result]}))
+
+    @for_each(causal=("causal", True), float_mask=("float-mask", False), autocast=("autocast", True))
+    def test_the_sweep_checks_and_reports(self, choice):
+        cell = sweep.SweepCell(*choice)
+        tiny = sweep.SETTINGS[cell.label]._replace(batch=2, length=9, width=64)
+        self.addCleanup(setattr, torch.backends.cuda.matmul, "fp32_precision", "none")
+        with (
+            mock.patch.dict(sweep.SETTINGS, {cell.label: tiny}),
+            mock.patch.object(timing, "wall_times", return_value={workloads.OURS: 20, "eager": 50}),
+        ):
+            result = measure._measure_sweep(sweep.SweepWorkload(cell, "cuda" if ON_GPU else "cpu"), None)
+        self.assertEqual(result["back_ends"], ["triton" if ON_GPU else "portable"])
+        self.assertRegex(report.tables({"cells": [result]}), rf"{cell.label} .* 20 / 50 +\| 2.50")
 
     def test_the_docs_show_the_recorded_results(self):
         results = json.loads((ROOT / "benchmarks/results/results.json").read_text())

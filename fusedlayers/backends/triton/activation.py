@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fusedlayers.backends.arguments import Activation, dropout_scalars
 from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
-from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, cdiv
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_column_sums, store_tile
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
@@ -99,7 +99,6 @@ def _activation_forward_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     across = tl.cdiv(spec.width, spec.block_columns)
     row = tl.program_id(0) // across * spec.block_rows
     column = tl.program_id(0) % across * spec.block_columns
@@ -129,7 +128,6 @@ def _activation_backward_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     across = tl.cdiv(spec.width, spec.block_columns)
     band = tl.program_id(0) // across
     column = tl.program_id(0) % across * spec.block_columns

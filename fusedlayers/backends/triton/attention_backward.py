@@ -27,7 +27,7 @@ from fusedlayers.backends.triton.attention_scores import (
     stream_head,
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
-from fusedlayers.backends.triton.launch import Kernel, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, cdiv
 from fusedlayers.backends.triton.tiles import dot
 from fusedlayers.plan import Planner, Slot
 
@@ -141,7 +141,6 @@ def _attention_backward_queries_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     blocks = tl.cdiv(length, spec.block_queries)
     index = tl.program_id(0) // blocks
     scalars = (
@@ -245,7 +244,6 @@ def _attention_backward_keys_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     blocks = tl.cdiv(length, spec.block_keys)
     index = tl.program_id(0) // blocks
     scalars = (

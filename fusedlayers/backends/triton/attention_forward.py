@@ -22,7 +22,7 @@ from fusedlayers.backends.triton.attention_scores import (
     stream_head,
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
-from fusedlayers.backends.triton.launch import Kernel, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, cdiv
 from fusedlayers.backends.triton.tiles import dot
 from fusedlayers.plan import Planner, Slot
 
@@ -86,7 +86,6 @@ def _attention_forward_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     blocks = tl.cdiv(length, spec.block_queries)
     scalars = (
         batch,

@@ -18,7 +18,7 @@ from fusedlayers.backends.triton.attention_scores import (
     load_statistic,
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
 
@@ -61,7 +61,6 @@ def _scan_key_mask_kernel(
     key_stride: tl.int64,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     sequence = tl.program_id(0).to(tl.int64)
     row = key_mask + sequence * batch_stride
     count = length

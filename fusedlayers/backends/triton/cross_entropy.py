@@ -218,7 +218,7 @@ def score_rows(
     With a `chunk`, `logits` holds that chunk's rows; labels, losses and `upstream` stay those of all rows.
     """
     # Large programs keep few rows in flight, so a row that is read twice comes from L2 the second time.
-    lanes = min(256 if grad is None else 1024, max(32, next_power_of_2(cdiv(classes, 8))))
+    lanes = min(128 if grad is None else 1024, max(32, next_power_of_2(cdiv(classes, 8))))
     spec = _LossSpec(
         classes,
         logits.shape[-1],

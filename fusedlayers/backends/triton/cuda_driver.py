@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime import driver
 
+from fusedlayers.cuda.driver import call as call_cuda
 from fusedlayers.host import Chip
 
 _one_at_a_time = threading.Lock()
@@ -44,19 +45,13 @@ class _LoadingDriver(_LaunchingDriver):
         return GPUTarget("cuda", self._chip.arch, 32)
 
 
-def _call_cuda(function: str, *arguments: Any) -> None:
-    status = getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments)
-    if status:
-        raise RuntimeError(f"{function} failed with CUDA error {status}")
-
-
 @functools.cache
 def _primary_context(index: int) -> ctypes.c_void_p:
     """The context that the CUDA runtime, and so every framework, uses on a device."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call_cuda("cuInit", 0)
-    _call_cuda("cuDeviceGet", ctypes.byref(device), index)
-    _call_cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call_cuda("cuInit", 0)
+    call_cuda("cuDeviceGet", ctypes.byref(device), index)
+    call_cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     return context
 
 
@@ -66,10 +61,10 @@ def loading_on(index: int, chip: Chip) -> Iterator[None]:
     with _one_at_a_time:
         # Reading `driver.active` would make Triton's own driver, which may need torch.
         afterwards = driver._active or _LaunchingDriver()
-        _call_cuda("cuCtxPushCurrent_v2", _primary_context(index))
+        call_cuda("cuCtxPushCurrent_v2", _primary_context(index))
         try:
             driver.set_active(_LoadingDriver(index, chip))
             yield
         finally:
             driver.set_active(afterwards)
-            _call_cuda("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+            call_cuda("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))

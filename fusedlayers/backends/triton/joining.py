@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
 
@@ -50,7 +50,6 @@ def _join_kernel(
     bias_3: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     _copy_part(weight_1, weight, 0, spec.size, spec.run, spec)
     _copy_part(weight_2, weight, 1, spec.size, spec.run, spec)
     _copy_part(weight_3, weight, 2, spec.size, spec.run, spec)

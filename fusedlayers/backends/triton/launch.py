@@ -9,18 +9,17 @@ A kernel's parameters come in this order: tensors (or None), annotated scalars, 
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.backends.triton.steps import Launch, compiled_step, interpreted_step
+from fusedlayers.backends.triton.steps import Compiled, Launch, compiled_step, interpreted_step
 from fusedlayers.host import Chip, Host
 from fusedlayers.plan import Planner, Slot, places
 
@@ -43,18 +42,6 @@ class Spec:
     stages: int = 1
     registers: int = 0  # a cap for each thread, so that more programs fit on a multiprocessor
     ptx: bool = False  # whether the kernel may use inline PTX
-    starts_early: bool = False  # set at the launch; see `await_earlier_kernels`
-
-
-@triton.jit
-def await_earlier_kernels(spec: tl.constexpr) -> None:
-    """A kernel that calls this is launched while the one before it still runs, which hides the launch.
-
-    Every program has to call it before it touches memory or returns.
-    """
-    if spec.starts_early:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 class _Constants:
@@ -92,8 +79,6 @@ def compile_kernel(source: ASTSource, chip: Chip, spec: Spec) -> Any:
     options = {"num_warps": spec.warps, "num_stages": spec.stages, "enable_fp_fusion": True}
     if spec.registers:
         options["maxnreg"] = spec.registers
-    if spec.starts_early:
-        options["launch_pdl"] = True
     return triton.compile(source, target=GPUTarget(chip.vendor, chip.arch, warp_size), options=options)
 
 
@@ -106,8 +91,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit = self.make_jit(function)
         self.parameters = inspect.signature(function).parameters
-        self._awaits = "await_earlier_kernels" in function.__code__.co_names
-        self._loaded: dict[tuple[Any, ...], Any] = {}
+        self._loaded: dict[tuple[Any, ...], Compiled] = {}
 
     def launch(
         self,
@@ -144,7 +128,6 @@ class Kernel:
             ]
             key = (host, spec, tuple(types), tuple(aligned))
             if key not in self._loaded:
-                spec = replace(spec, starts_early=self._awaits and plan.chip.is_hopper)
                 self._loaded[key] = load_kernel(host, self._source(types, aligned, spec), spec)
             step = compiled_step(self._loaded[key], launch)
         plan.add(step, tensors)
@@ -165,8 +148,8 @@ class Kernel:
         return self.make_source(self.jit, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
 
 
-def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Any:
+def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Compiled:
     compiled = compile_kernel(source, host.chip, spec)
     with host.loading_kernels():
         compiled._init_handles()
-    return compiled
+        return Compiled.of(compiled)

@@ -7,6 +7,7 @@ from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.activation import activation_backward, activation_forward
 from fusedlayers.backends.triton.launch import Kernel, cdiv
 from fusedlayers.backends.triton.product import ProductTiles, product
+from fusedlayers.backends.triton.resizing import resized
 from fusedlayers.backends.triton.weight_gradient import product_over_rows
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
@@ -16,18 +17,20 @@ SMALL_PRODUCT = 2**31
 _FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs, as BLAS does
 
 _SMALL = ProductTiles(64, 64, 64, warps=4, stages=3)
+_TINY = ProductTiles(32, 32, 128, warps=4, stages=4)  # for a few rows and a large weight, to occupy the chip
 _FLOAT32 = ProductTiles(64, 64, 32, warps=4, stages=2)
 _WITHOUT_TMA = ProductTiles(128, 128, 32, warps=4, stages=3)
 # Measured on an H100. With a long epilogue, two programs on a multiprocessor take turns at the tensor cores.
 _HOPPER = {
     "plain": ProductTiles(128, 256, 64, warps=8, stages=4, slices=4, resident=1),
     "added": ProductTiles(128, 256, 64, warps=8, stages=3, slices=4, resident=1),
+    "added in fp32": ProductTiles(128, 256, 64, warps=8, stages=3, slices=4, resident=1),
     "forward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
     "keeping": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
     "backward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
 }
 # The ring of the Gluon kernel takes what shared memory its epilogue leaves.
-_GLUON_STAGES = {"plain": 5, "forward": 5, "keeping": 4, "backward": 4}
+_GLUON_STAGES = {"plain": 5, "added": 4, "forward": 5, "keeping": 4, "backward": 4}
 
 
 def _gluon_kernel() -> Kernel | None:
@@ -45,10 +48,9 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
         return _FLOAT32 if rows.padded else None
     first, second = weight.shape
     if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
-        return _SMALL
-    # A framework's BLAS call takes host time, and more at each new row count, which packed rows avoid.
-    suits_blas = not rows.padded and (not rows.packed or plan.host.cublaslt is not None)
-    if suits_blas and epilogue in ("plain", "added"):
+        return _TINY if (rows.padded or rows.actual) <= 256 and first * second >= 2**19 else _SMALL
+    # BLAS is as fast on the GPU. Packed batches avoid it, since the host is their limit and it takes longer.
+    if not rows.packed and epilogue in ("plain", "added", "added in fp32"):
         return None
     suits_tma = (first | second) % 8 == 0 and x.aligned and weight.aligned
     if plan.chip.is_hopper and suits_tma:
@@ -72,12 +74,12 @@ def linear(
     tiles = _tiles(plan, rows, x, weight, "plain")
     if tiles:
         return product(plan, tiles, rows, x, weight, transposed, bias)
-    return plan.matmul(x, weight, transposed, bias and plan.cast(bias, x.dtype))
+    return plan.matmul(x, weight, transposed, bias and resized(plan, bias, bias.shape, x.dtype))
 
 
 def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
     """`total + x @ weight`, in the shape and dtype of `total`, which may be overwritten."""
-    tiles = _tiles(plan, rows, x, weight, "added")
+    tiles = _tiles(plan, rows, x, weight, "added" if total.dtype == x.dtype else "added in fp32")
     if tiles:
         return product(plan, tiles, rows, x, weight, transposed, addend=total)
     return plan.matmul_add(total, x, weight, transposed)

@@ -273,7 +273,7 @@ def streams_gradient(
     if x.dtype != plan.float32 and precision == "tf32x3":
         precision = "tf32"  # as fine as the result's dtype
     block_weights = max(16, next_power_of_2(streams.weights))
-    rows, columns, step_rows, warps = 64, 64, 16, 4
+    rows, columns, step_rows, warps = 32, 64, 16, 4
     spec = _StreamSpec(
         n, width, streams.weights, rows, columns, block_weights, precision, step_rows, warps=warps
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fusedlayers.backends.arguments import Norm, dropout_scalars
 from fusedlayers.backends.triton.dropout import RESIDUAL_SITE, dropout_keys, dropout_scales
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv, next_power_of_2
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, load_vector, store_column_sums, store_tile
 from fusedlayers.plan import Planner, Slot
 
@@ -39,7 +39,6 @@ def _norm_forward_kernel(
     site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     width: tl.constexpr = spec.width
     height: tl.constexpr = spec.block_rows
     block: tl.constexpr = spec.block_columns
@@ -97,7 +96,6 @@ def _norm_backward_kernel(
     site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     width: tl.constexpr = spec.width
     height: tl.constexpr = spec.block_rows
     block: tl.constexpr = spec.block_columns

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv, next_power_of_2
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import live_rows, store_tile
 from fusedlayers.plan import Planner, Slot
 
@@ -43,7 +43,6 @@ def _index_tokens_kernel(
     floor: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     total = batch * length
     begin = tl.program_id(0) * span // spec.block * spec.block  # the rounding only informs the compiler
     count, biased = total * 0, total * 0
@@ -103,7 +102,6 @@ def _move_tokens_kernel(
     length: tl.int32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     across = tl.cdiv(spec.width, spec.block_columns)
     row = tl.program_id(0) // across * spec.block_rows
     column = tl.program_id(0) % across * spec.block_columns

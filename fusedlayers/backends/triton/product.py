@@ -9,7 +9,7 @@ import triton.language as tl
 from fusedlayers.backends.arguments import Activation, Rows, dropout_scalars
 from fusedlayers.backends.triton.activation import ActivationSpec, activate, activation_fields
 from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
-from fusedlayers.backends.triton.launch import Kernel, Tiling, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
 from fusedlayers.backends.triton.tiles import (
     dot,
     dot_precision,
@@ -45,6 +45,7 @@ class _ProductSpec(ActivationSpec):
     slices: int
     tma: bool
     precision: str
+    rolled: bool
 
 
 @triton.jit
@@ -136,7 +137,6 @@ def _product_kernel(
     keep_scale: tl.float32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     width: tl.constexpr = spec.block_columns // spec.slices
     across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
     rows = live_rows(rows, row_count)
@@ -220,6 +220,7 @@ def product(
         slices=tiles.slices,
         tma=tiles.resident > 0,
         precision=dot_precision(plan, x.dtype),
+        rolled=bool(name),
         warps=tiles.warps,
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),

@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fusedlayers.backends.triton.activation import activate
 from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, drop, dropout_factors_at, dropout_keys
-from fusedlayers.backends.triton.launch import Kernel, await_earlier_kernels
+from fusedlayers.backends.triton.launch import Kernel
 from fusedlayers.backends.triton.product import column_slices, tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
 
@@ -83,7 +83,7 @@ def _stream_operands(
 
 @gluon.jit
 def _signal(barrier: gl.shared_memory_descriptor, wanted: gl.tensor) -> None:
-    tl.debug_barrier()  # one thread signals for all four warps
+    tl.debug_barrier()  # one thread signals for all the group's warps
     mbarrier.arrive(barrier, pred=wanted)
 
 
@@ -120,11 +120,15 @@ def _finish_slice(
     row: gl.tensor,
     column: gl.tensor,
     side_buffer: gl.shared_memory_descriptor,
+    prefetched: gl.constexpr,
     partials: gl.tensor,
     dropout: gl.tuple,
     spec: gl.constexpr,
 ) -> gl.tensor:
-    """The result. `side_buffer` passes the activation's input out, or backward in, and then its output."""
+    """The result. `side_buffer` takes the activation's input out, or brings the addend in.
+
+    Backward, it brings the activation's input in and takes its output out.
+    """
     layout: gl.constexpr = tile.type.layout
     across = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))
     if dropout[0] is not None:
@@ -144,13 +148,46 @@ def _finish_slice(
             mine = partials + (row // spec.block_rows).to(gl.int64) * spec.columns + column
             gl.store(mine + across, gl.sum(tile, 0), column + across < spec.columns)
     else:
-        if side_buffer is not None:
+        if prefetched:
+            tile += side_buffer.load(layout).to(gl.float32)
+        elif side_buffer is not None:
             side_buffer.store(tile.to(side_buffer.dtype))
         if spec.activation != "":
             tile, _slope = activate(tile, spec)
         if dropout[0] is not None:
             tile *= factor
     return tile
+
+
+@gluon.jit
+def _write_slice(
+    tile: gl.tensor,
+    part: gl.tensor,
+    row: gl.tensor,
+    first_column: gl.tensor,
+    matrices: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    dropout: gl.tuple,
+    spec: gl.constexpr,
+) -> None:
+    out, side_in, side_out, _bias, partials = matrices
+    column = first_column + part * tile.shape[1]
+    if side_in is None and side_out is None:
+        tile = _finish_slice(tile, row, column, None, False, partials, dropout, spec)
+        out_buffer = staging.index(part)
+    else:  # the results take turns in two more buffers
+        tile = _finish_slice(
+            tile, row, column, staging.index(part), side_in is not None, partials, dropout, spec
+        )
+        out_buffer = staging.index(spec.slices + part % 2)
+        tma.store_wait(1 if side_out is None else 2)
+        tl.debug_barrier()
+    out_buffer.store(tile.to(out.dtype))
+    fence_async_shared()
+    tl.debug_barrier()
+    if side_out is not None:
+        _store(side_out, [row, column], staging.index(part))
+    _store(out, [row, column], out_buffer)
 
 
 @gluon.jit
@@ -165,11 +202,11 @@ def _compute_tiles(
     rows: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
-    out, projected, side, bias, partials = matrices
+    _out, side_in, _side_out, bias, _partials = matrices
     width: gl.constexpr = spec.block_columns // spec.slices
     steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.block_columns, 16])
-    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [spec.warps, 1], [16, spec.block_columns, 16])
+    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [spec.warps, 1], [16, width, 16])
     position, parity = group * steps % (2 * spec.stages), 0
 
     first = gl.program_id(0) + group * gl.num_programs(0)
@@ -177,11 +214,11 @@ def _compute_tiles(
         row, first_column = tile_corner(index, rows, spec)
         tma.store_wait(0)
         tl.debug_barrier()
-        if spec.backward:
-            mbarrier.expect(prefetched, spec.slices * projected.block_type.nbytes)
+        if side_in is not None:
+            mbarrier.expect(prefetched, spec.slices * side_in.block_type.nbytes)
             for part in gl.static_range(spec.slices):
                 corner = [row, first_column + part * width]
-                _load(projected, corner, prefetched, staging.index(part))
+                _load(side_in, corner, prefetched, staging.index(part))
         if bias is not None:
             across = first_column + gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
             addend = gl.load(bias + across, across < spec.columns, other=0.0)
@@ -190,29 +227,21 @@ def _compute_tiles(
         total = _multiply(ring, position, turns.index(1 - group), layout, spec)
         if bias is not None:
             total += addend.to(gl.float32)[None, :]
-        if spec.backward:
+        if side_in is not None:
             mbarrier.wait(prefetched, parity)
         position, parity = (position + 2 * steps) % (2 * spec.stages), 1 - parity
 
-        slices = column_slices(total, spec.slices)
+        slices = ()
         for part in gl.static_range(spec.slices):
-            column = first_column + part * width
-            tile = gl.convert_layout(slices[part], slice_layout, assert_trivial=True)
-            if projected is None:
-                tile = _finish_slice(tile, row, column, None, partials, dropout, spec)
-                out_buffer = staging.index(part)
-            else:  # the results take turns in two more buffers
-                tile = _finish_slice(tile, row, column, staging.index(part), partials, dropout, spec)
-                out_buffer = staging.index(spec.slices + part % 2)
-                if part >= 2:
-                    tma.store_wait(1 if side is None else 2)
-                    tl.debug_barrier()
-            out_buffer.store(tile.to(out.dtype))
-            fence_async_shared()
-            tl.debug_barrier()
-            if side is not None:
-                _store(side, [row, column], staging.index(part))
-            _store(out, [row, column], out_buffer)
+            part_of_total = column_slices(total, spec.slices)[part]
+            slices += (gl.convert_layout(part_of_total, slice_layout, assert_trivial=True),)
+        if spec.rolled:  # a long epilogue, unrolled, would not fit the instruction cache
+            for step in range(spec.slices):
+                _write_slice(slices[0], step, row, first_column, matrices, staging, dropout, spec)
+                slices = slices[1:] + slices[-1:]
+        else:
+            for part in gl.static_range(spec.slices):
+                _write_slice(slices[part], part, row, first_column, matrices, staging, dropout, spec)
     tma.store_wait(0)
 
 
@@ -223,7 +252,7 @@ def hopper_product_kernel(
     out: tma.tensor_descriptor,
     projected: tma.tensor_descriptor,
     hidden: tma.tensor_descriptor,
-    addend: None,
+    addend: tma.tensor_descriptor,
     bias: gl.tensor,
     partials: gl.tensor,
     seed: gl.tensor,
@@ -233,7 +262,6 @@ def hopper_product_kernel(
     keep_scale: gl.float32,
     spec: gl.constexpr,
 ) -> None:
-    gl.static_assert(addend is None)
     ring = (
         _buffers(spec.stages, x),
         _buffers(spec.stages, weight),
@@ -241,15 +269,17 @@ def hopper_product_kernel(
         _barriers(spec.stages),
     )
     turns, prefetched = _barriers(2), _barriers(2)
-    buffers: gl.constexpr = spec.slices if projected is None else spec.slices + 2
+    buffers: gl.constexpr = spec.slices if projected is None and addend is None else spec.slices + 2
     first_staging, second_staging = _buffers(buffers, out), _buffers(buffers, out)
-    await_earlier_kernels(spec)
     rows = live_rows(rows, row_count)
     if seed is None:
         dropout = (seed,)
     else:
         dropout = dropout_keys(seed, ACTIVATION_SITE, 0) + (threshold, keep_scale)  # noqa: RUF005
-    matrices = (out, projected, hidden if spec.backward else projected, bias, partials)
+    if spec.backward:
+        matrices = (out, projected, hidden, bias, partials)
+    else:
+        matrices = (out, addend, projected, bias, partials)
     gl.warp_specialize(
         [
             (
@@ -262,6 +292,6 @@ def hopper_product_kernel(
             ),
             (_stream_operands, (x, weight, ring, rows, spec)),
         ],
-        [4, 1],
-        [232, 40],
+        [spec.warps, 1],
+        [232 if spec.warps == 4 else 112, 40 if spec.warps == 4 else 24],
     )

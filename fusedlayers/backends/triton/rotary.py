@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from fusedlayers.backends.arguments import Sequences
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv, next_power_of_2
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_column_sums, store_tile
 from fusedlayers.plan import Planner, Slot
 
@@ -34,7 +34,6 @@ def _rotary_kernel(
     table_rows: tl.int32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     # V is not rotated, and is visited only to sum its columns.
     heads: tl.constexpr = (2 if partials is None else 3) * spec.heads
     stride: tl.constexpr = 6 * spec.heads * spec.half

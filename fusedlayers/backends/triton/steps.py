@@ -1,17 +1,34 @@
 """Turns a kernel and its fixed arguments into a step of a plan."""
 
-import inspect
+import ctypes
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
+from fusedlayers.cuda import driver
+from fusedlayers.cuda.launch import Address, Argument, KernelLaunch, LoadedKernel, Scalar, TensorMap, size_of
+from fusedlayers.plan import ABSENT
 from fusedlayers.replay import Step
 
-_MAX_ENCODED_DESCRIPTORS = 8192
-_encoded_descriptors: dict[tuple[int, str], list[Any]] = {}
+_STRUCT_CODES = {"i32": "i", "i64": "q", "u32": "I", "fp32": "f"}
+
+
+class Compiled(NamedTuple):
+    kernel: Any  # Triton's
+    loaded: LoadedKernel | None = None  # if the CUDA driver can launch it without Triton's help
+    parameter_sizes: list[int] | None = None
+
+    @classmethod
+    def of(cls, kernel: Any) -> Self:
+        """Takes a kernel that has just been loaded, in the context that is still current."""
+        metadata = kernel.metadata
+        if metadata.target.backend != "cuda" or metadata.global_scratch_size or metadata.profile_scratch_size:
+            return cls(kernel)
+        function, context = ctypes.c_void_p(kernel.function), driver.created("cuCtxGetCurrent")
+        loaded = LoadedKernel(function, context, 32 * metadata.num_warps, metadata.shared)
+        return cls(kernel, loaded, driver.parameter_sizes(function))
 
 
 class Launch(NamedTuple):
@@ -42,70 +59,37 @@ def interpreted_step(jit: Any, launch: Launch, dtypes: list[Any]) -> Step:
     return step
 
 
-def compiled_step(compiled: Any, launch: Launch) -> Step:
-    metadata = compiled.metadata
-    if triton.__version__.startswith("3.6.") and metadata.target.backend == "cuda":
-        if not (metadata.global_scratch_size or metadata.profile_scratch_size):
-            return _direct_step(compiled, launch)
+def compiled_step(compiled: Compiled, launch: Launch) -> Step:
+    kernel, loaded, parameter_sizes = compiled
+    if loaded is not None:
+        arguments = _driver_arguments(kernel, launch)
+        if list(map(size_of, arguments)) == parameter_sizes:  # or else Triton has changed how it passes them
+            return KernelLaunch(loaded, launch.programs, arguments)
+
     programs, places, descriptors, rest = launch
-    run, pick = compiled.run, operator.itemgetter(*places)
-    kernel = (compiled.function, compiled.packed_metadata, None, None, None)  # no hooks
+    run, pick = kernel.run, operator.itemgetter(*places)
+    fixed = (kernel.function, kernel.packed_metadata, None, None, None)  # no hooks
 
     def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
         pointers = list(pick(addresses))
         for index, descriptor in descriptors.items():
             pointers[index] = _with_base(descriptor, pointers[index])
-        run(programs, 1, 1, stream, *kernel, *pointers, *rest)
+        run(programs, 1, 1, stream, *fixed, *pointers, *rest)
 
     return step
 
 
-def _direct_step(compiled: Any, launch: Launch) -> Step:
-    """Calls the C launcher, whose arguments differ between Triton versions, and reuses encoded descriptors.
-
-    Encoding a product's descriptors anew takes three times as long as launching it.
-    """
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
-    programs, places, descriptors, rest = launch
-    launcher, pick = compiled.run, operator.itemgetter(*places)
-    flags = (launcher.launch_cooperative_grid, launcher.launch_pdl)
-    kernel = (
-        compiled.function,
-        *flags,
-        None,
-        None,
-        compiled.packed_metadata,
-        None,
-        None,
-        None,
-    )  # no scratch or hooks
-    run = launcher.launch
-    if not descriptors:
-        return lambda tensors, addresses, stream: run(
-            programs, 1, 1, stream, *kernel, *pick(addresses), *rest
-        )
-
-    run = inspect.getclosurevars(run).nonlocals["launcher"]  # beneath the wrapper that encodes
-    encodings = [
-        (index, descriptor, layout, f"{descriptor.shape}{layout}")
-        for (index, descriptor), layout in zip(
-            descriptors.items(), compiled.metadata.tensordesc_meta, strict=True
-        )
-    ][::-1]  # from the right, since each expands to several arguments
-
-    def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
-        pointers = list(pick(addresses))
-        for index, descriptor, layout, name in encodings:
-            key = (pointers[index], name)
-            encoded = _encoded_descriptors.get(key)
-            if encoded is None:
-                if len(_encoded_descriptors) >= _MAX_ENCODED_DESCRIPTORS:
-                    _encoded_descriptors.clear()
-                encoded = _encoded_descriptors[key] = make_tensordesc_arg(
-                    _with_base(descriptor, key[0]), layout
-                )
-            pointers[index : index + 1] = encoded
-        run(programs, 1, 1, stream, *kernel, *pointers, *rest)
-
-    return step
+def _driver_arguments(kernel: Any, launch: Launch) -> list[Argument]:
+    arguments: list[Argument] = []
+    layouts = iter(kernel.metadata.tensordesc_meta or ())
+    for index, place in enumerate(launch.places):
+        if index in launch.descriptors:
+            descriptor, layout = launch.descriptors[index], next(layouts)
+            shape, box = descriptor.shape, layout["block_size"]
+            arguments.append(TensorMap(place, descriptor.base.dtype, shape, box, layout["swizzle"]))
+            arguments += [Scalar("i", size) for size in shape] + [Scalar("q", shape[1]), Scalar("q", 1)]
+        elif place != ABSENT:
+            arguments.append(Address(place))
+    types = list(kernel.src.signature.values())[len(launch.places) : -1]
+    arguments += [Scalar(_STRUCT_CODES[kind], value) for kind, value in zip(types, launch.rest, strict=False)]
+    return [*arguments, Scalar("Q", 0), Scalar("Q", 0)]  # the addresses of two scratch buffers

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv, next_power_of_2
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums
 from fusedlayers.plan import Planner, Slot
 
@@ -38,7 +38,6 @@ def _sum_rows_kernel(
     rows: tl.int32,
     spec: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(spec)
     part = tl.program_id(0) % spec.parts
     column = tl.program_id(0) // spec.parts * spec.block_columns
     source = partials + part * spec.width
@@ -80,7 +79,6 @@ class _PartialsSpec(Spec):
 def _sum_partials_kernel(
     partials: tl.tensor, out: tl.tensor, parts: tl.int32, vectors: tl.int64, spec: tl.constexpr
 ) -> None:
-    await_earlier_kernels(spec)
     size = vectors * spec.width
     column = tl.program_id(0).to(tl.int64) * spec.block_columns + tl.arange(0, spec.block_columns)
     total = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
@@ -95,7 +93,8 @@ def sum_partials(plan: Planner, partials: Slot, like: Slot) -> Slot:
     """A gradient for `like`, from fp32 `partials` that hold any number of arrays of its size."""
     size, width = math.prod(like.shape), like.shape[-1] if like.shape else 1
     columns = 128 if len(like.shape) > 1 and width > 1 else min(32, next_power_of_2(width))
-    spec = _PartialsSpec(width, columns, (2048 if columns == 128 else 8192) // columns, warps=8)
+    few_parts = len(like.shape) > 1  # a small vector has a part for every few tokens
+    spec = _PartialsSpec(width, columns, 2048 // columns if few_parts else 256, warps=4 if few_parts else 8)
     out = plan.empty(like.shape, like.dtype)
     scalars = (math.prod(partials.shape) // max(1, size), size // width)
     _sum_partials_kernel.launch(plan, cdiv(size, columns), (partials, out), scalars, spec)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from fusedlayers.backends.triton.launch import Kernel, Spec, await_earlier_kernels, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
 from fusedlayers.backends.triton.tiles import load_tile, store_tile
 from fusedlayers.host import DType
 from fusedlayers.plan import Planner, Slot
@@ -21,7 +21,6 @@ class _GradientSpec(Spec):
 def _product_over_rows_kernel(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, rows: tl.int32, spec: tl.constexpr
 ) -> None:
-    await_earlier_kernels(spec)
     across = tl.cdiv(spec.width, spec.block)
     top = tl.program_id(0) // across * spec.block
     column = tl.program_id(0) % across * spec.block
