@@ -45,6 +45,14 @@ class Sequences(NamedTuple):
     rows_read: int = 0  # packed: later kernels read this many rows, so any of no sequence must be zeros
 
 
+KEY_TILE = 64  # no kernel takes more keys at a time
+
+
+def key_bias_shape(sequences: Sequences) -> tuple[int, int]:
+    """Rows are padded with -inf to whole tiles, so that loading one needs no bounds."""
+    return sequences.batch, (sequences.length + KEY_TILE - 1) // KEY_TILE * KEY_TILE
+
+
 class Attention(NamedTuple):
     sequences: Sequences
     heads: int

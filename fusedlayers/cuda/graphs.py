@@ -18,8 +18,11 @@ from fusedlayers.cuda import driver
 from fusedlayers.cuda.launch import KernelLaunch
 
 ENABLED = os.environ.get("FUSEDLAYERS_GRAPHS") != "0"
-MAX_GRAPHS = 1024  # for each GPU
-_SIGHTINGS = 3  # building a graph costs about as much as two rounds of single launches
+MAX_GRAPHS = 1024  # for each GPU; one takes about 125 KB of its memory
+_SIGHTINGS = 3
+# Building a graph costs as much as five uses of it save. So after a first batch of them, only one is built
+# in this many calls, and shapes that keep changing pay next to nothing.
+_CALLS_PER_BUILD, _FIRST_BUILDS = 64, 128
 _RELAXED_CAPTURE = 2
 
 _Key = tuple["LaunchRun", tuple[int, ...]]
@@ -42,25 +45,31 @@ class _Graphs:
     def __init__(self) -> None:
         self.built: dict[_Key, c_void_p] = {}  # the oldest first
         self._sightings: dict[_Key, int] = {}
-        self._lock = threading.Lock()
+        self._credit, self._lock = _FIRST_BUILDS * _CALLS_PER_BUILD, threading.Lock()
 
     def launch(self, key: _Key, addresses: list[Any], stream: c_void_p) -> bool:
         """Whether a graph did the work."""
         with self._lock:
             graph = self.built.get(key)
+            self._credit = min(self._credit + 1, _FIRST_BUILDS * _CALLS_PER_BUILD)
             if not ((graph or self._is_frequent(key)) and _takes_graphs(stream)):
                 return False
-            driver.call("cuGraphLaunch", graph or self._build(key, addresses), stream)
+            try:
+                graph = graph or self._build(key, addresses)
+            except RuntimeError:  # most likely for want of memory, which single launches do not need
+                return False
+            driver.call("cuGraphLaunch", graph, stream, context=key[0].launches[0].kernel.context)
             return True
 
     def _is_frequent(self, key: _Key) -> bool:
         if len(self._sightings) >= 8 * MAX_GRAPHS:
             self._sightings.clear()
         count = self._sightings[key] = self._sightings.get(key, 0) + 1
-        return count >= _SIGHTINGS
+        return count >= _SIGHTINGS and self._credit >= _CALLS_PER_BUILD and _has_context()
 
     def _build(self, key: _Key, addresses: list[Any]) -> c_void_p:
         del self._sightings[key]
+        self._credit -= _CALLS_PER_BUILD
         with _beside_captures():
             if len(self.built) >= MAX_GRAPHS:  # one that is still running is freed when it ends
                 driver.call("cuGraphExecDestroy", self.built.pop(next(iter(self.built))))
@@ -80,11 +89,13 @@ def graphs_of(context: int | None) -> _Graphs:
 
 
 def _takes_graphs(stream: c_void_p) -> bool:
-    """Not while it is being captured, nor in a thread with no context yet."""
-    capturing, context = c_int(), c_void_p()
-    library = driver.library()
-    failed = library.cuCtxGetCurrent(byref(context)) or library.cuStreamIsCapturing(stream, byref(capturing))
-    return not failed and bool(context) and not capturing.value
+    """Not while it is being captured, or if that cannot be told."""
+    capturing = c_int()
+    return not driver.library().cuStreamIsCapturing(stream, byref(capturing)) and not capturing.value
+
+
+def _has_context() -> bool:
+    return bool(driver.created("cuCtxGetCurrent"))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fusedlayers.backends.arguments import Attention, Rows, Sequences
+from fusedlayers.backends.arguments import Attention, Rows, Sequences, key_bias_shape
 from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import Grads, Layout
@@ -73,7 +73,7 @@ class AttentionBlock(Block):
     def _stats_shape(self, sequences: Sequences) -> tuple[int, ...]:
         masked = self.inputs.key_mask is not None or self.inputs.mask is not None
         # Rows are padded to 16 values so that kernels can load them in wide pieces.
-        return sequences.batch * self.options.heads * (2 if masked else 1), (sequences.length + 15) // 16 * 16
+        return sequences.batch * self.options.heads * (3 if masked else 1), (sequences.length + 15) // 16 * 16
 
     def inner_layouts(self) -> dict[str, Layout]:
         plan, sequences = self.plan, self._sequences()
@@ -82,7 +82,7 @@ class AttentionBlock(Block):
             "softmax_stats": (self._stats_shape(sequences), plan.float32),
         }
         if self.inputs.key_mask is not None:
-            layouts["key_bias"] = ((sequences.batch, sequences.length), plan.float32)
+            layouts["key_bias"] = (key_bias_shape(sequences), plan.float32)
             layouts["key_extents"] = ((sequences.batch, 3), plan.int32)
         return layouts
 

@@ -131,6 +131,18 @@ class LaunchTest(unittest.TestCase):
                 self.assertLessEqual(len(self.driver.graphs), 2)
         self.assertEqual(self.driver.graph_launches, 4)
 
+    def test_addresses_that_soon_change_again_get_few_graphs(self):
+        with mock.patch.object(graphs, "_FIRST_BUILDS", 2):
+            for call in range(640):
+                self.assert_runs(256 * (1 + call // 3), 256)
+        self.assertIn(len(self.driver.graphs), range(10, 13))
+
+    def test_a_graph_that_cannot_be_built_is_done_without(self):
+        self.driver.cuGraphInstantiateWithFlags = lambda *_: 2
+        for _ in range(4):
+            self.assert_runs(256, 512)
+        self.assertEqual(self.driver.graphs, {})
+
     def test_a_failed_launch_raises(self):
         with self.assertRaisesRegex(
             RuntimeError, "cuLaunchKernel failed with CUDA error 1: invalid argument"

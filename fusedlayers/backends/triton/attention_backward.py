@@ -10,6 +10,7 @@ import triton.language as tl
 from fusedlayers.backends.arguments import Attention
 from fusedlayers.backends.triton.attention_scores import (
     KEY,
+    MINUS_INFINITY,
     QUERY,
     VALUE,
     Plane,
@@ -64,13 +65,12 @@ def _sum_over_keys(
     first: tl.tensor,
     end: tl.tensor,
     masked: tl.constexpr,
+    stages: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
 ) -> tl.tensor:
     q, grad, softmax_stats, expected = resident
-    for key in tl.range(
-        first, end, spec.block_keys, num_stages=spec.stages if spec.biased or not masked else 1
-    ):
+    for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(qkv, KEY, 3, key, spec.block_keys, not masked, plane, spec)
         v = stream_head(qkv, VALUE, 3, key, spec.block_keys, not masked, plane, spec)
         grad_scores = score_gradients(q, k, v, grad, softmax_stats, expected, query, key, masked, plane, spec)
@@ -171,11 +171,18 @@ def _attention_backward_queries_kernel(
     expected = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
     store_statistic(expectations, index, query, expected, plane)
 
-    resident = (q, grad, load_softmax_stats(stats, query, False, plane, spec), expected)
+    resident = (q, grad, load_softmax_stats(stats, query, False, False, plane, spec), expected)
     first, middle, end = key_ranges(query, plane, spec)
     if not spec.mask:
-        grad_q = _sum_over_keys(grad_q, resident, qkv, query, first, middle, False, plane, spec)
-    grad_q = _sum_over_keys(grad_q, resident, qkv, query, middle, end, True, plane, spec)
+        grad_q = _sum_over_keys(grad_q, resident, qkv, query, first, middle, False, spec.stages, plane, spec)
+    if spec.biased:
+        resident = (q, grad, load_softmax_stats(stats, query, False, True, plane, spec), expected)
+    if spec.key_bias and not spec.mask:
+        if end - middle > spec.block_keys:  # as in forward
+            grad_q = _sum_over_keys(grad_q, resident, qkv, query, middle, end, True, spec.stages, plane, spec)
+            middle = end
+    stages: tl.constexpr = spec.stages if spec.mask else 1
+    grad_q = _sum_over_keys(grad_q, resident, qkv, query, middle, end, True, stages, plane, spec)
     # A lone key has a weight of 1 whatever its score, so all that was summed is rounding error.
     grad_q *= tl.where(plane.length > 1, spec.scale * keep_scale, 0.0)
     store_head(grad_qkv, QUERY, 3, query, grad_q, plane, spec)
@@ -193,17 +200,17 @@ def _sum_over_queries(
     first: tl.tensor,
     end: tl.tensor,
     edge: tl.constexpr,
+    masked: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
 ) -> tl.tuple:
     """`edge` tiles may cross the diagonal or the sequence's end."""
     grad_k, grad_v = grads
     qkv, grad_context, stats, expectations = sources
-    masked: tl.constexpr = spec.biased or (edge and spec.causal)
     for query in tl.range(first, end, spec.block_queries, num_stages=1 if edge else spec.stages):
         q = stream_head(qkv, QUERY, 3, query, spec.block_queries, not edge, plane, spec)
         grad = stream_head(grad_context, 0, 1, query, spec.block_queries, not edge, plane, spec)
-        softmax_stats = load_softmax_stats(stats, query, not edge, plane, spec)
+        softmax_stats = load_softmax_stats(stats, query, not edge, masked, plane, spec)
         expected = load_statistic(expectations, plane.index, query, 0.0, not edge, plane, spec)
         products = dot(k, q.T, None, spec)
         grad_weights = dot(v, grad.T, None, spec)
@@ -281,12 +288,22 @@ def _attention_backward_keys_kernel(
     if spec.causal:
         first = tl.cdiv(key + spec.block_keys, step) * step
         grads = _sum_over_queries(
-            grads, k, v, sources, key, key // step * step, tl.minimum(first, end), True, plane, spec
+            grads, k, v, sources, key, key // step * step, tl.minimum(first, end), True, True, plane, spec
         )
     middle = tl.maximum(first, end // step * step)
-    grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, plane, spec)
-    grad_k, grad_v = _sum_over_queries(grads, k, v, sources, key, middle, end, True, plane, spec)
+    if spec.key_bias and not spec.mask:
+        # A key's gradients depend on no other key's, so hidden ones can be summed as if visible, and zeroed.
+        bias = tl.load(plane.key_bias + key + tl.arange(0, spec.block_keys))
+        hidden = bias == MINUS_INFINITY
+        if tl.max(tl.where(hidden | (bias == 0), 0, 1), 0) == 1:
+            grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, True, plane, spec)
+            first = middle
+    grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, spec.mask, plane, spec)
+    masked: tl.constexpr = spec.biased or spec.causal
+    grad_k, grad_v = _sum_over_queries(grads, k, v, sources, key, middle, end, True, masked, plane, spec)
 
+    if spec.key_bias and not spec.mask:
+        grad_k, grad_v = tl.where(hidden[:, None], 0.0, grad_k), tl.where(hidden[:, None], 0.0, grad_v)
     grad_k *= tl.where(plane.length > 1, spec.scale * keep_scale, 0.0)  # as for the queries
     store_head(grad_qkv, KEY, 3, key, grad_k, plane, spec)
     grad_v *= keep_scale

@@ -36,13 +36,12 @@ def _attend(
     first: tl.tensor,
     end: tl.tensor,
     masked: tl.constexpr,
+    stages: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
 ) -> tl.tuple:
     context, peak, total = state
-    for key in tl.range(
-        first, end, spec.block_keys, num_stages=spec.stages if spec.biased or not masked else 1
-    ):
+    for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(qkv, KEY, 3, key, spec.block_keys, not masked, plane, spec)
         products = dot(q, k.T, None, spec)
         if masked:
@@ -112,25 +111,32 @@ def _attention_forward_kernel(
     )
     first, middle, end = key_ranges(query, plane, spec)
     if not spec.mask:
-        state = _attend(state, q, qkv, query, first, middle, False, plane, spec)
-    context, peak, total = _attend(state, q, qkv, query, middle, end, True, plane, spec)
+        state = _attend(state, q, qkv, query, first, middle, False, spec.stages, plane, spec)
+    if spec.key_bias and not spec.mask:
+        if end - middle > spec.block_keys:  # filling a pipeline costs more than one tile gains from it
+            # With a third stage, the bias would leave shared memory for one program fewer.
+            state = _attend(state, q, qkv, query, middle, end, True, min(2, spec.stages), plane, spec)
+            middle = end
+    context, peak, total = _attend(
+        state, q, qkv, query, middle, end, True, spec.stages if spec.mask else 1, plane, spec
+    )
 
     # A query with no visible key gets zero context.
     peak = tl.where(total == 0, 0.0, peak)
     total = tl.where(total == 0, 1.0, total)
     store_head(out, 0, 1, query, context * (keep_scale / total)[:, None], plane, spec)
     if stats is not None:
+        first_row = plane.index * (3 if spec.biased else 1)
+        store_statistic(stats, first_row, query, peak * LOG2_E + tl.log2(total), plane)
         if spec.biased:
-            store_statistic(stats, 2 * plane.index, query, peak, plane)
-            store_statistic(stats, 2 * plane.index + 1, query, tl.log2(total), plane)
-        else:
-            store_statistic(stats, plane.index, query, peak * LOG2_E + tl.log2(total), plane)
+            store_statistic(stats, first_row + 1, query, peak, plane)
+            store_statistic(stats, first_row + 2, query, tl.log2(total), plane)
 
 
 def attention_forward(
     plan: Planner, qkv: Slot, attention: Attention, context: Slot, stats: Slot | None
 ) -> None:
-    """Fill `context` [tokens, width], and `stats` if given: a row a plane, or two under a mask."""
+    """Fill `context` [tokens, width], and `stats` if given: a row a plane, or three under a mask."""
     shared = AttentionArguments(plan, qkv, attention)
     spec = shared.forward
     programs = shared.planes * cdiv(attention.sequences.length, spec.block_queries)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Attention, Sequences
+from fusedlayers.backends.arguments import Attention, Sequences, key_bias_shape
 from fusedlayers.backends.triton.attention_backward import score_gradients
 from fusedlayers.backends.triton.attention_scores import (
     KEY,
@@ -57,6 +57,7 @@ def _scan_key_mask_kernel(
     key_bias: tl.tensor,
     key_extents: tl.tensor,
     length: tl.int32,
+    bias_stride: tl.int32,
     batch_stride: tl.int64,
     key_stride: tl.int64,
     spec: tl.constexpr,
@@ -78,11 +79,15 @@ def _scan_key_mask_kernel(
         floor = tl.where(tl.abs(floor) < 1e4, floor - 1e4, MINUS_INFINITY)
 
     first, end, first_biased = count, count * 0, count
-    for key in range(0, count, spec.block):
+    for key in range(0, bias_stride, spec.block):
         keys = key + tl.arange(0, spec.block)
         bias = _key_bias(row, key_stride, origins, keys, count, length)
-        tl.store(key_bias + sequence * length + keys, bias, keys < count)
         hidden = bias <= floor
+        tl.store(
+            key_bias + sequence * bias_stride + keys,
+            tl.where(hidden, MINUS_INFINITY, bias),
+            keys < bias_stride,
+        )
         first = tl.minimum(first, tl.min(tl.where(hidden, count, keys), 0))
         end = tl.maximum(end, tl.max(tl.where(hidden, 0, keys + 1), 0))
         first_biased = tl.minimum(
@@ -96,10 +101,10 @@ def _scan_key_mask_kernel(
 def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask: bool) -> tuple[Slot, Slot]:
     """An fp32 bias for each sequence's keys, and the extents that let attention skip hidden blocks."""
     batch, length, _, _, starts, origins, _ = sequences
-    key_bias = plan.empty((batch, length), plan.float32)
+    key_bias = plan.empty(key_bias_shape(sequences), plan.float32)
     key_extents = plan.empty((batch, 3), plan.int32)
     batch_stride, key_stride = key_mask.strides
-    scalars = (length, batch_stride if key_mask.shape[0] > 1 else 0, key_stride)
+    scalars = (length, key_bias.shape[1], batch_stride if key_mask.shape[0] > 1 else 0, key_stride)
     tensors = (key_mask, starts, origins, key_bias, key_extents)
     _scan_key_mask_kernel.launch(plan, batch, tensors, scalars, _ScanSpec(only_mask, warps=4))
     return key_bias, key_extents
@@ -160,7 +165,7 @@ def _mask_gradient_kernel(
         v = load_head(qkv, VALUE, 3, key, spec.block_keys, plane, spec)
         grad = load_head(grad_context, 0, 1, query, spec.block_queries, plane, spec)
         expected = load_statistic(expectations, index, query, 0.0, False, plane, spec)
-        softmax_stats = load_softmax_stats(stats, query, False, plane, spec)
+        softmax_stats = load_softmax_stats(stats, query, False, True, plane, spec)
         total += score_gradients(q, k, v, grad, softmax_stats, expected, query, key, True, plane, spec)
 
     total *= keep_scale

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedlayers.backends import arguments
 from fusedlayers.backends.triton.dropout import ATTENTION_SITE, drop, dropout_factors, dropout_keys
 from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
+KEY_TILE = tl.constexpr(arguments.KEY_TILE)
 QUERY, KEY, VALUE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
@@ -69,7 +71,7 @@ def find_plane(
 
     my_bias, first_key, end_unbiased, end_key = 0, 0, length, length
     if spec.key_bias:
-        my_bias = key_bias + first_origin
+        my_bias = key_bias + sequence * ((padded_length + KEY_TILE - 1) // KEY_TILE * KEY_TILE)
         first_key = tl.load(key_extents + 3 * sequence)
         end_unbiased = tl.load(key_extents + 3 * sequence + 1)
         end_key = tl.load(key_extents + 3 * sequence + 2)
@@ -222,7 +224,10 @@ def masked_scores(
     keys = key + tl.arange(0, spec.block_keys)
     real_keys = keys < plane.length
     if spec.key_bias:
-        bias = by_key(tl.load(plane.key_bias + keys, real_keys, other=MINUS_INFINITY), key_major)
+        bias = by_key(
+            tl.load(plane.key_bias + tl.multiple_of(key, spec.block_keys) + tl.arange(0, spec.block_keys)),
+            key_major,
+        )
     else:
         bias = by_key(tl.where(real_keys, 0.0, MINUS_INFINITY), key_major)
     if spec.mask:
@@ -299,18 +304,24 @@ def load_statistic(
 
 @triton.jit
 def load_softmax_stats(
-    stats: tl.tensor, query: tl.tensor, whole: tl.constexpr, plane: Plane, spec: tl.constexpr
+    stats: tl.tensor,
+    query: tl.tensor,
+    whole: tl.constexpr,
+    masked: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
 ) -> tl.tuple:
     """Each query's peak score and log2 of its sum, such that p = 2 ** ((score - peak) * log2(e) - log_sum).
 
-    They are kept apart under a mask, since -1e9 + log_sum would round log_sum away. Otherwise peak is 0.
+    Tiles under a mask get them apart, since -1e9 + log_sum would round log_sum away. Otherwise peak is 0.
     """
-    if spec.biased:
-        peak = load_statistic(stats, 2 * plane.index, query, 0.0, whole, plane, spec)
-        log_sum = load_statistic(stats, 2 * plane.index + 1, query, -MINUS_INFINITY, whole, plane, spec)
+    first_row = plane.index * (3 if spec.biased else 1)
+    if spec.biased and masked:
+        peak = load_statistic(stats, first_row + 1, query, 0.0, whole, plane, spec)
+        log_sum = load_statistic(stats, first_row + 2, query, -MINUS_INFINITY, whole, plane, spec)
     else:
         peak = tl.zeros((spec.block_queries,), tl.float32)
-        log_sum = load_statistic(stats, plane.index, query, -MINUS_INFINITY, whole, plane, spec)
+        log_sum = load_statistic(stats, first_row, query, -MINUS_INFINITY, whole, plane, spec)
     return peak, log_sum
 
 
@@ -331,7 +342,5 @@ def probabilities(
         scores = masked_scores(products, query, key, key_major, plane, spec)
         exponents = (scores - by_query(peak, key_major)) * LOG2_E - by_query(log_sum, key_major)
     else:
-        if spec.biased:
-            log_sum += peak * LOG2_E
         exponents = products * (spec.scale * LOG2_E) - by_query(log_sum, key_major)
     return tl.exp2(exponents)

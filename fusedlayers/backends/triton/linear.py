@@ -14,10 +14,12 @@ from fusedlayers.plan import Planner, Slot
 
 # Up to this many multiply-adds a product takes less GPU time than BLAS takes host time.
 SMALL_PRODUCT = 2**31
-_FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs, as BLAS does
+_FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs
+# Up to this many a training step is still bound by the host, and on Hopper our kernels are about as fast.
+MEDIUM_PRODUCT = 2**35
 
 _SMALL = ProductTiles(64, 64, 64, warps=4, stages=3)
-_TINY = ProductTiles(32, 32, 128, warps=4, stages=4)  # for a few rows and a large weight, to occupy the chip
+_TINY = ProductTiles(64, 32, 128, warps=4, stages=4)  # for a few rows and a large weight, to occupy the chip
 _FLOAT32 = ProductTiles(64, 64, 32, warps=4, stages=2)
 _WITHOUT_TMA = ProductTiles(128, 128, 32, warps=4, stages=3)
 # Measured on an H100. With a long epilogue, two programs on a multiprocessor take turns at the tensor cores.
@@ -42,6 +44,10 @@ def _gluon_kernel() -> Kernel | None:
     return hopper_product_kernel
 
 
+def _suits_tma(plan: Planner, *matrices: Slot) -> bool:
+    return plan.chip.is_hopper and all(matrix.aligned and matrix.shape[-1] % 8 == 0 for matrix in matrices)
+
+
 def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> ProductTiles | None:
     """Our kernel's tiles, or None where BLAS is the better choice."""
     if x.dtype == plan.float32:
@@ -49,15 +55,14 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
     first, second = weight.shape
     if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
         return _TINY if (rows.padded or rows.actual) <= 256 and first * second >= 2**19 else _SMALL
-    # BLAS is as fast on the GPU. Packed batches avoid it, since the host is their limit and it takes longer.
-    if not rows.packed and epilogue in ("plain", "added", "added in fp32"):
+    suits_tma = _suits_tma(plan, x, weight) and first % 8 == 0
+    gluon_kernel = _gluon_kernel() if suits_tma and epilogue in _GLUON_STAGES else None
+    spares_the_host = rows.packed or (gluon_kernel and rows.actual * first * second <= MEDIUM_PRODUCT)
+    if not spares_the_host and epilogue in ("plain", "added", "added in fp32"):
         return None
-    suits_tma = (first | second) % 8 == 0 and x.aligned and weight.aligned
-    if plan.chip.is_hopper and suits_tma:
-        if epilogue in _GLUON_STAGES and _gluon_kernel():
-            return ProductTiles(
-                128, 128, 64, 4, _GLUON_STAGES[epilogue], 4, resident=1, kernel=_gluon_kernel()
-            )
+    if gluon_kernel:
+        return ProductTiles(128, 128, 64, 4, _GLUON_STAGES[epilogue], 4, resident=1, kernel=gluon_kernel)
+    if suits_tma:
         tiles = _HOPPER[epilogue]
         columns = first * second // x.shape[-1]
         real_rows = rows.padded // 2 if rows.padded else rows.actual  # a guess, which keeps tiles fixed
@@ -87,9 +92,10 @@ def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slo
 
 def weight_gradient(plan: Planner, rows: int, left: Slot, right: Slot, dtype: DType) -> Slot:
     """`left.T @ right`."""
-    small = rows <= _FEW_ROWS and rows * left.shape[-1] * right.shape[-1] <= SMALL_PRODUCT
-    if small and left.dtype != plan.float32:
-        return product_over_rows(plan, rows, left, right, dtype)
+    size = rows * left.shape[-1] * right.shape[-1]
+    small = rows <= _FEW_ROWS and size <= SMALL_PRODUCT
+    if left.dtype != plan.float32 and (small or (size <= MEDIUM_PRODUCT and _suits_tma(plan, left, right))):
+        return product_over_rows(plan, rows, left, right, dtype, tma=not small)
     return plan.matmul_over_rows(left, right, dtype)
 
 

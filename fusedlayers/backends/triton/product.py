@@ -45,7 +45,6 @@ class _ProductSpec(ActivationSpec):
     slices: int
     tma: bool
     precision: str
-    rolled: bool
 
 
 @triton.jit
@@ -220,7 +219,6 @@ def product(
         slices=tiles.slices,
         tma=tiles.resident > 0,
         precision=dot_precision(plan, x.dtype),
-        rolled=bool(name),
         warps=tiles.warps,
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),

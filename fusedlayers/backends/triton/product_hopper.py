@@ -205,8 +205,8 @@ def _compute_tiles(
     _out, side_in, _side_out, bias, _partials = matrices
     width: gl.constexpr = spec.block_columns // spec.slices
     steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [spec.warps, 1], [16, spec.block_columns, 16])
-    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [spec.warps, 1], [16, width, 16])
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.block_columns, 16])
+    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
     position, parity = group * steps % (2 * spec.stages), 0
 
     first = gl.program_id(0) + group * gl.num_programs(0)
@@ -235,7 +235,7 @@ def _compute_tiles(
         for part in gl.static_range(spec.slices):
             part_of_total = column_slices(total, spec.slices)[part]
             slices += (gl.convert_layout(part_of_total, slice_layout, assert_trivial=True),)
-        if spec.rolled:  # a long epilogue, unrolled, would not fit the instruction cache
+        if spec.activation != "":  # a long epilogue, unrolled, would not fit the instruction cache
             for step in range(spec.slices):
                 _write_slice(slices[0], step, row, first_column, matrices, staging, dropout, spec)
                 slices = slices[1:] + slices[-1:]
@@ -292,6 +292,6 @@ def hopper_product_kernel(
             ),
             (_stream_operands, (x, weight, ring, rows, spec)),
         ],
-        [spec.warps, 1],
-        [232 if spec.warps == 4 else 112, 40 if spec.warps == 4 else 24],
+        [4, 1],  # warps, and then registers, of all but the first
+        [232, 40],
     )
