@@ -10,13 +10,11 @@ A buffer that only kernels see needs no tensor of its own, and becomes part of o
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers import arena
 from fusedlayers.cuda import cublaslt
-from fusedlayers.cuda.launch import KernelLaunch
 from fusedlayers.host import DType, Host, Tensor
 from fusedlayers.replay import Part, Plan, Stage, Step, with_launch_runs
 
@@ -56,8 +54,6 @@ class Planner:
         self._unplaced: dict[int, Slot] = {}  # from `empty`
         self._needs_tensor: set[int] = set()
         self._parts: dict[int, tuple[Slot, Part]] = {}  # of inputs
-        self._is_aside = False
-        self._used_aside: set[int] = set()
         self._splits: list[tuple[Step, Slot]] = []
         self._to_bundle: list[Slot | None] | None = None
 
@@ -69,22 +65,7 @@ class Planner:
         for place in places(used):
             self._first_use.setdefault(place, len(self._stages))
             self._last_use[place] = len(self._stages)
-        aside = self._is_aside and isinstance(step, KernelLaunch)  # only a graph can run it so
-        self._stages.append(Stage([], [], step, [], aside))
-        if aside:
-            self._used_aside.update(places(used))
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Lets these steps run beside the later ones, in the gaps that those leave on the GPU.
-
-        No later kernel outside such a context may read what they write, or write what they read.
-        """
-        self._is_aside = True
-        try:
-            yield
-        finally:
-            self._is_aside = False
+        self._stages.append(Stage([], [], step, []))
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Slot:
         slot = self._new_slot(shape, dtype)
@@ -107,7 +88,6 @@ class Planner:
         for step, whole in self._splits:
             self.add(step, (whole,))
         returned = places([self._as_tensor(slot) for slot in results])
-        self._last_use.update(dict.fromkeys(self._used_aside, len(self._stages) - 1))
         to_bundle = set(places(self._to_bundle or ()))
         bundled, temporary = [], []
         for place, slot in self._unplaced.items():

@@ -26,7 +26,6 @@ class Stage(NamedTuple):
     parts: list[tuple[int, int, int]]  # a place, the place that it lies within, and its offset there
     step: Step | None
     releases: list[int]
-    aside: bool = False  # later steps need not wait for it
 
 
 def with_launch_runs(stages: list[Stage]) -> list[Stage]:
@@ -37,11 +36,7 @@ def with_launch_runs(stages: list[Stage]) -> list[Stage]:
         if are_launches and len(run) > 1 and graphs.ENABLED:
             allocations = [allocation for stage in run for allocation in stage.allocations]
             releases = [place for stage in run for place in stage.releases]
-            run = [
-                Stage(
-                    allocations, [], graphs.LaunchRun([(stage.step, stage.aside) for stage in run]), releases
-                )
-            ]
+            run = [Stage(allocations, [], graphs.LaunchRun([stage.step for stage in run]), releases)]
         joined += run
     return joined
 
@@ -59,7 +54,7 @@ class Plan(NamedTuple):
         tensors = [None, *inputs, *self.created]
         addresses: list[Any] = [None, *input_addresses, *self.created]
         stream = self.host.stream()
-        for allocations, parts, step, releases, _ in self.stages:
+        for allocations, parts, step, releases in self.stages:
             for place, allocate in allocations:
                 tensors[place] = tensor = allocate()
                 addresses[place] = tensor.data_ptr()

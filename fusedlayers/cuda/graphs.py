@@ -31,25 +31,14 @@ _Key = tuple["LaunchRun", tuple[int, ...]]
 class LaunchRun:
     """A step of a plan, made of consecutive launches."""
 
-    def __init__(self, launches: Sequence[tuple[KernelLaunch, bool]]) -> None:
-        """With each launch comes whether it is aside: only later ones that are also aside wait for it."""
-        self.launches, self.context = launches, launches[0][0].kernel.context
-        self._graphs = graphs_of(self.context.value)
-        self._pick = operator.itemgetter(*{place for launch, _ in launches for place in launch.places})
+    def __init__(self, launches: Sequence[KernelLaunch]) -> None:
+        self.launches, self._graphs = launches, graphs_of(launches[0].kernel.context.value)
+        self._pick = operator.itemgetter(*{place for launch in launches for place in launch.places})
 
     def __call__(self, tensors: list[Any], addresses: list[Any], stream: int) -> None:
         if not self._graphs.launch((self, self._pick(addresses)), addresses, c_void_p(stream)):
-            for launch, _ in self.launches:
+            for launch in self.launches:
                 launch(tensors, addresses, stream)
-
-    def add_to(self, graph: c_void_p, addresses: list[Any]) -> None:
-        main: list[c_void_p] = []  # the last node of each branch, once it has one
-        side: list[c_void_p] = []
-        for launch, aside in self.launches:
-            if aside:
-                side = [launch.add_to(graph, main + side, addresses)]
-            else:
-                main = [launch.add_to(graph, main, addresses)]
 
 
 class _Graphs:
@@ -69,7 +58,7 @@ class _Graphs:
                 graph = graph or self._build(key, addresses)
             except RuntimeError:  # most likely for want of memory, which single launches do not need
                 return False
-            driver.call("cuGraphLaunch", graph, stream, context=key[0].context)
+            driver.call("cuGraphLaunch", graph, stream, context=key[0].launches[0].kernel.context)
             return True
 
     def _is_frequent(self, key: _Key) -> bool:
@@ -84,9 +73,10 @@ class _Graphs:
         with _beside_captures():
             if len(self.built) >= MAX_GRAPHS:  # one that is still running is freed when it ends
                 driver.call("cuGraphExecDestroy", self.built.pop(next(iter(self.built))))
-            graph = driver.created("cuGraphCreate", 0)
+            graph, node = driver.created("cuGraphCreate", 0), None
             try:
-                key[0].add_to(graph, addresses)
+                for launch in key[0].launches:
+                    node = launch.add_to(graph, node, addresses)
                 self.built[key] = driver.created("cuGraphInstantiateWithFlags", graph, c_ulonglong(0))
             finally:
                 driver.call("cuGraphDestroy", graph)

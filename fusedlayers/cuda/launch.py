@@ -106,10 +106,10 @@ class KernelLaunch:
                 context=context,
             )
 
-    def add_to(self, graph: c_void_p, after: list[c_void_p], addresses: list[Any]) -> c_void_p:
+    def add_to(self, graph: c_void_p, after: c_void_p | None, addresses: list[Any]) -> c_void_p:
         """A new node of `graph`, which keeps its own copy of the arguments."""
         node = _NodeParameters(self.kernel.function, self._sizes, ctypes.addressof(self._arguments), None)
-        earlier = (c_void_p * len(after))(*after) if after else None, ctypes.c_size_t(len(after))
+        earlier = (None, ctypes.c_size_t(0)) if after is None else (byref(after), ctypes.c_size_t(1))
         with self._lock:
             self._bind(addresses)
             return driver.created("cuGraphAddKernelNode", graph, *earlier, byref(node))

@@ -176,8 +176,18 @@ class Block(Op):
             grad_branch, saved, wanted, want_partials, grads
         )
         self._finish_sums(partials, biases, wanted, grads)
-        with plan.aside():
-            self._weight_gradients(grad_branch, hidden, grad_projected, saved, wanted, grads)
+
+        # The two products come together, so that BLAS breaks the run of launches only once.
+        weights, operand = _IN_WEIGHTS[: self.parts], None
+        if any(name in wanted for name in weights):
+            operand = saved.normed or (
+                self.recompute_x(self.compute) if self.recompute_x else self.operand(inputs.x)
+            )
+        if "out_weight" in wanted:
+            grads["out_weight"] = self._weight_gradient(grad_branch, hidden, inputs.out_weight.dtype)
+        if operand:
+            grad = self._weight_gradient(grad_projected, operand, inputs.in_weight.dtype)
+            grads.update(zip(weights, plan.split(grad, self.parts, self.out_axis), strict=True))
 
         transposed = not options.weights_out_in
         if not options.norm_first:
@@ -247,31 +257,11 @@ class Block(Op):
     ) -> None:
         if partials is not None:
             parameters = [getattr(self.inputs, name) if name in wanted else None for name in names]
-            with self.plan.aside():
-                sums = self.kernels.finish_sums(self.plan, partials, parameters)
-            grads.update((name, grad) for name, grad in zip(names, sums, strict=True) if grad is not None)
-
-    def _weight_gradients(
-        self,
-        grad_branch: Slot,
-        hidden: Slot,
-        grad_projected: Slot,
-        saved: BlockSaved,
-        wanted: Collection[str],
-        grads: Grads,
-    ) -> None:
-        """The two products come together, so that BLAS breaks the run of launches only once."""
-        plan, inputs = self.plan, self.inputs
-        weights, operand = _IN_WEIGHTS[: self.parts], None
-        if any(name in wanted for name in weights):
-            operand = saved.normed or (
-                self.recompute_x(self.compute) if self.recompute_x else self.operand(inputs.x)
-            )
-        if "out_weight" in wanted:
-            grads["out_weight"] = self._weight_gradient(grad_branch, hidden, inputs.out_weight.dtype)
-        if operand:
-            grad = self._weight_gradient(grad_projected, operand, inputs.in_weight.dtype)
-            grads.update(zip(weights, plan.split(grad, self.parts, self.out_axis), strict=True))
+            for name, grad in zip(
+                names, self.kernels.finish_sums(self.plan, partials, parameters), strict=True
+            ):
+                if grad is not None:
+                    grads[name] = grad
 
     def _weight_gradient(self, grad: Slot, operand: Slot, dtype: DType) -> Slot:
         left, right = (grad, operand) if self.options.weights_out_in else (operand, grad)

@@ -22,7 +22,7 @@ CODES = "QQif"  # the stand-in keeps a tensor map's address in its first bytes
 
 class Driver:
     def __init__(self):
-        self.ran, self.graphs, self.graph_launches, self.waits = [], {}, 0, {}
+        self.ran, self.graphs, self.graph_launches = [], {}, 0
         self.context, self.capturing = CONTEXT, 0
 
     def _decode(self, function, programs, arguments):
@@ -55,7 +55,7 @@ class Driver:
 
     def cuGraphAddKernelNode(self, handle, graph, after, count, node):
         nodes, node = self.graphs[graph.value], node._obj
-        self.waits[node.function] = [after[index] for index in range(count.value)]
+        assert (after._obj.value if count.value else 0) == len(nodes), "each node must follow the one before"
         nodes.append(self._decode(node.function, node.sizes[0], node.arguments))
         handle._obj.value = len(nodes)
 
@@ -99,7 +99,7 @@ class LaunchTest(unittest.TestCase):
         self.enterContext(mock.patch.object(graphs, "ENABLED", True))
         graphs.graphs_of.cache_clear()
         self.addCleanup(graphs.graphs_of.cache_clear)
-        self.run_of_two = graphs.LaunchRun([(launch(1), False), (launch(2), False)])
+        self.run_of_two = graphs.LaunchRun([launch(1), launch(2)])
 
     def assert_runs(self, matrix, vector):
         self.driver.ran.clear()
@@ -112,12 +112,6 @@ class LaunchTest(unittest.TestCase):
             self.assert_runs(2**40 + 256, 2**41)
             self.assert_runs(2**40, 2**42 + 256 * step)
         self.assertEqual((len(self.driver.graphs), self.driver.graph_launches), (2, 6))
-
-    def test_launches_that_are_aside_hold_up_only_each_other(self):
-        run = graphs.LaunchRun([(launch(number), number in (2, 4)) for number in range(1, 6)])
-        for _ in range(3):
-            run([], [None, 256, 512], STREAM)
-        self.assertEqual(self.driver.waits, {1: [], 2: [1], 3: [1], 4: [3, 2], 5: [3]})
 
     def test_a_stream_that_is_being_captured_gets_single_launches(self):
         for self.driver.capturing in (0, 0, 0, 1, 1):
@@ -160,8 +154,7 @@ class LaunchTest(unittest.TestCase):
         stages = [Stage([(place, int)], [], step, [place]) for place, step in enumerate(steps)]
         run, *rest = with_launch_runs(stages)
         self.assertEqual(
-            (run.allocations, [step for step, _ in run.step.launches], run.releases),
-            ([(0, int), (1, int)], steps[:2], [0, 1]),
+            (run.allocations, run.step.launches, run.releases), ([(0, int), (1, int)], steps[:2], [0, 1])
         )
         self.assertEqual(rest, stages[2:])
         with mock.patch.object(graphs, "ENABLED", False):
