@@ -49,6 +49,8 @@ def _times(workload: Workload | OpWorkload) -> dict[str, dict[str, float]]:
         variants[OURS]()
     if {call.backend for call in calls} != {"triton"}:
         raise RuntimeError(f"{workload.cell.name}: not every op ran on Triton: {calls}")
+    if isinstance(workload, OpWorkload):
+        workload.restore_inputs()
     _check(workload)
     if isinstance(workload, Workload):
         workload.start_varying()

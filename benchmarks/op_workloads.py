@@ -70,8 +70,12 @@ class OpWorkload:
         }
         self.reference = self._variant(problem.plain, False, torch.float32)
 
+    def restore_inputs(self) -> None:
+        for variant in self.variants.values():
+            variant.x.data.copy_(self.problem.tensors[0])
+
     def _variant(self, form: ops.Form, capturable: bool, dtype: torch.dtype | None = None) -> Variant:
-        """With tensors of its own, in case a peer overwrites them."""
+        """With tensors of its own, since Liger overwrites the logits."""
         x, *others = (
             nn.Parameter(tensor.to(dtype or tensor.dtype, copy=True), self.cell.training)
             if tensor.is_floating_point()

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.workloads import DTYPE
+from fusedlayers.ops.mhc import ALPHAS
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
-from fusedlayers_torch import bridge, functional
+from fusedlayers_torch import HyperConnection, bridge, functional
 
 Form = Callable[..., Tensor]  # called with the problem's tensors
 _EPS, _SINKHORN_EPS, _SINKHORN_REPEAT = 1e-5, 1e-6, 20
@@ -109,14 +110,16 @@ def _plain_mhc(mix: Form, x: Tensor, phi: Tensor, b: Tensor, *alphas: Tensor) ->
 
 
 def mhc(tokens: int, n: int, width: int) -> Problem:
-    """Both halves, around a sublayer that returns its input."""
+    """`HyperConnection`, around a sublayer that returns its input."""
     wide = functools.partial(_random, dtype=torch.float32)
     x, phi = _random(tokens, n, width), wide(n * width, n * (n + 2), scale=(n * width) ** -0.5)
     tensors = [x, phi, wide(n * (n + 2)), *(torch.tensor(alpha) for alpha in (0.7, 0.4, 1.1))]
 
-    def ours(*tensors: Tensor) -> Tensor:
-        x_res, x_layer, h_post = functional.mhc_pre(*tensors)
-        return functional.mhc_post(x_layer, h_post, x_res)
+    module = HyperConnection(torch.nn.Identity(), width, n)
+
+    def ours(x: Tensor, *parameters: Tensor) -> Tensor:
+        module._parameters.update(zip(("phi", "b", *ALPHAS), parameters, strict=True))  # type: ignore[arg-type]
+        return module(x)
 
     def liger(library: Any, x: Tensor, *parameters: Tensor) -> Tensor:
         return library.liger_mhc_forward(x, torch.nn.Identity(), *parameters).to(x.dtype)

@@ -85,7 +85,7 @@ class Variant:
         capturable: bool,
     ) -> None:
         self.forward, self.upstream, self.capturable = functools.partial(forward, x), upstream, capturable
-        self.leaves = [*[x] * x.requires_grad, *model.parameters()]
+        self.x, self.leaves = x, [*[x] * x.requires_grad, *model.parameters()]
 
     def __call__(self) -> list[Tensor]:
         if self.upstream is None:

@@ -65,5 +65,5 @@ class HyperConnection(nn.Layer):
             self.add_parameter(name, self.create_parameter(shape, default_initializer=initializer))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        x_res, x_layer, h_post = call_core(mhc.enter, self, x)
-        return call_core(mhc.leave, self.layer(x_layer, *args, **kwargs), h_post, x_res)
+        x_res, x_layer, h_post, weights = call_core(mhc.enter, self, x)
+        return call_core(mhc.leave, self.layer(x_layer, *args, **kwargs), h_post, x_res, weights)

@@ -71,5 +71,5 @@ class HyperConnection(Unscriptable):
             self.get_parameter(name).copy_(torch.tensor(values))
 
     def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        x_res, x_layer, h_post = mhc.enter(TORCH, self, x)
-        return mhc.leave(TORCH, self.layer(x_layer, *args, **kwargs), h_post, x_res)
+        x_res, x_layer, h_post, weights = mhc.enter(TORCH, self, x)
+        return mhc.leave(TORCH, self.layer(x_layer, *args, **kwargs), h_post, x_res, weights)

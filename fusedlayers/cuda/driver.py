@@ -31,13 +31,16 @@ def created(function: str, *arguments: Any) -> ctypes.c_void_p:
     return handle
 
 
+def describes_parameters() -> bool:
+    """From CUDA 12.4 on."""
+    return hasattr(library(), "cuFuncGetParamInfo")
+
+
 def parameter_sizes(kernel: ctypes.c_void_p) -> list[int]:
-    """In bytes. Empty before CUDA 12.4, which cannot tell."""
-    describe = getattr(library(), "cuFuncGetParamInfo", None)
+    """In bytes."""
+    describe = library().cuFuncGetParamInfo
     offset, size = ctypes.c_size_t(), ctypes.c_size_t()
     sizes: list[int] = []
-    while describe and not describe(
-        kernel, ctypes.c_size_t(len(sizes)), ctypes.byref(offset), ctypes.byref(size)
-    ):
+    while not describe(kernel, ctypes.c_size_t(len(sizes)), ctypes.byref(offset), ctypes.byref(size)):
         sizes.append(size.value)
     return sizes

@@ -73,9 +73,22 @@ def mhc_pre(
     eps: float,
     convention: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    return _pre(framework, x, phi, b, alphas, (repeat, eps, convention), True)[:3]
+
+
+def _pre(
+    framework: Framework,
+    x: Tensor,
+    phi: Tensor,
+    b: Tensor,
+    alphas: Sequence[Tensor | float],
+    given_settings: tuple[int, float, str],
+    mixes: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Unless it `mixes`, kernels return `x` as it is, and last the weights that it is to be mixed by."""
     checks = Checks(framework, "x", x)
     checks.main()
-    settings = checked_settings(repeat, eps, convention)
+    settings = checked_settings(*given_settings)
     checks.floats("phi", phi)
     n, depth = _stream_count(phi), phi.shape[0]
     if x.shape[-1] != depth and not same_shape(x.shape[-2:], (n, depth // n)):
@@ -94,12 +107,13 @@ def mhc_pre(
         learned.append(None if is_number else alpha)
         fixed.append(float(alpha) if is_number else 0.0)
 
-    options = MhcPreOptions(framework.dtype_name(x), n, *settings, *fixed)
+    options = MhcPreOptions(framework.dtype_name(x), n, *settings, *fixed)._replace(mixes=mixes)
     results = framework.run_op(MhcPre, options, MhcPreInputs(x, phi, b, *learned))
     if results is None:
         with framework.without_autocast(x):
-            return _portable_pre(framework, options, x, phi, b, alphas)
-    return results
+            return *_portable_pre(framework, options, x, phi, b, alphas), None
+    first, x_layer, h_post = results
+    return (first, x_layer, h_post, None) if mixes else (x, x_layer, h_post, first)
 
 
 def _norm(framework: Framework, flat: Tensor, convention: str) -> Tensor:
@@ -150,7 +164,10 @@ def _portable_pre(
     return framework.cast(x_res, x.dtype), framework.cast(x_layer, x.dtype), 2 * post.sigmoid()
 
 
-def mhc_post(framework: Framework, layer_out: Tensor, h_post: Tensor, x_res: Tensor) -> Tensor:
+def mhc_post(
+    framework: Framework, layer_out: Tensor, h_post: Tensor, x_res: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """`weights` are the last result of `enter`."""
     checks = Checks(framework, "x_res", x_res)
     checks.main()
     checks.floats("layer_out", layer_out, allow_float32=False)
@@ -168,27 +185,34 @@ def mhc_post(framework: Framework, layer_out: Tensor, h_post: Tensor, x_res: Ten
     checks.shape("layer_out", layer_out, (*leading, width))
 
     options = MhcPostOptions(framework.dtype_name(x_res))
-    out = framework.run_op(MhcPost, options, MhcPostInputs(x_res, layer_out, h_post))
+    out = framework.run_op(MhcPost, options, MhcPostInputs(x_res, layer_out, h_post, weights))
     if out is not None:
         return out
     with framework.without_autocast(x_res):
+        if weights is not None:
+            streams = framework.widened(x_res).reshape([-1, n, width])
+            mixed = framework.unflatten(weights[:, 2 * n :], n, n) @ streams
+            x_res = framework.cast(mixed, x_res.dtype).reshape(x_res.shape)
         added = framework.widened(h_post).unsqueeze(-1) * framework.widened(layer_out).unsqueeze(-2)
         return framework.cast(
             framework.widened(x_res) + (added.flatten(-2) if is_flat else added), x_res.dtype
         )
 
 
-def enter(framework: Framework, module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`mhc_pre` with a `HyperConnection`'s parameters."""
+def enter(framework: Framework, module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """`mhc_pre` with a `HyperConnection`'s parameters.
+
+    With gradients off, the mixing is left to `leave`, which saves writing the streams once.
+    """
     alphas = (module.alpha_pre, module.alpha_post, module.alpha_res)
-    return mhc_pre(framework, x, module.phi, module.b, alphas, *module.settings)
+    return _pre(framework, x, module.phi, module.b, alphas, module.settings, framework.records_gradients())
 
 
-def leave(framework: Framework, out: Any, h_post: Tensor, x_res: Tensor) -> Any:
+def leave(framework: Framework, out: Any, h_post: Tensor, x_res: Tensor, weights: Tensor | None) -> Any:
     """`mhc_post` on what a sublayer returned. Of a tuple, the first item is its output."""
     if isinstance(out, tuple):
-        return mhc_post(framework, out[0], h_post, x_res), *out[1:]
-    return mhc_post(framework, out, h_post, x_res)
+        return mhc_post(framework, out[0], h_post, x_res, weights), *out[1:]
+    return mhc_post(framework, out, h_post, x_res, weights)
 
 
 def expand_streams(framework: Framework, x: Tensor, n: int) -> Tensor:

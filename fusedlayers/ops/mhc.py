@@ -24,6 +24,8 @@ class MhcPreOptions(NamedTuple):
     alpha_pre: float
     alpha_post: float
     alpha_res: float
+    # If not, the first result is the mixing weights, for `MhcPost` to apply. That has no backward.
+    mixes: bool = True
 
 
 class MhcPreInputs(NamedTuple):
@@ -71,7 +73,7 @@ class MhcPre(Op):
 
     @property
     def _mixing(self) -> Mixing:
-        _, _, repeat, eps, convention, *fixed = self.options
+        _, _, repeat, eps, convention, *fixed, _ = self.options
         learned = tuple(self.inputs[-3:])
         return Mixing(
             self.inputs.b, learned, tuple(fixed), repeat, eps, convention == "tileops", NORM_EPS[convention]
@@ -80,11 +82,12 @@ class MhcPre(Op):
     def layouts(self) -> list[Layout | None]:
         x, streams, float32 = self.inputs.x, self._streams, self.plan.float32
         layer_shape = _layer_shape(self.inputs, streams.n)
+        weights = (streams.tokens, streams.weights), float32
         return [
-            (tuple(x.shape), x.dtype),
+            (tuple(x.shape), x.dtype) if self.options.mixes else weights,
             (layer_shape, x.dtype),
             ((*layer_shape[:-1], streams.n), float32),
-            ((streams.tokens, streams.weights), float32),
+            weights,
             ((streams.tokens, streams.weights + 1), float32),
         ]
 
@@ -92,9 +95,11 @@ class MhcPre(Op):
         kernels, plan, x, streams = self.kernels, self.plan, self.inputs.x, self._streams
         partials = kernels.project_streams(plan, streams, x, self.inputs.phi)
         x_res, x_layer, h_post, weights, projected = self.allocate(True)
+        if not self.options.mixes:
+            x_res, weights = None, x_res
         kernels.mixing_weights(plan, streams, self._mixing, partials, weights, h_post, projected)
         kernels.mix_streams(plan, streams, x, weights, x_res, x_layer)
-        return (x_res, x_layer, h_post), MhcPreSaved(weights, projected) if keep else None
+        return (x_res or weights, x_layer, h_post), MhcPreSaved(weights, projected) if keep else None
 
     def backward(self, grad_out: tuple[Slot, ...], saved: MhcPreSaved, wanted: Collection[str]) -> Grads:
         kernels, plan, inputs, streams = self.kernels, self.plan, self.inputs, self._streams
@@ -133,6 +138,7 @@ class MhcPostInputs(NamedTuple):
     x: Tensor  # the mixed streams
     layer_out: Tensor  # [..., width]
     h_post: Tensor  # [..., n]
+    weights: Tensor | None = None  # if given, `x` is still to be mixed by them
 
 
 class MhcPost(Op):
@@ -162,7 +168,7 @@ class MhcPost(Op):
         return out, ()
 
     def backward(self, grad_out: Slot, saved: Any, wanted: Collection[str]) -> Grads:
-        _, layer_out, h_post = self.inputs
+        _, layer_out, h_post, _ = self.inputs
         grads: Grads = {
             name: self.plan.empty(like.shape, like.dtype) if name in wanted else None
             for name, like in (("layer_out", layer_out), ("h_post", h_post))

@@ -38,9 +38,11 @@ def linear_loss(tensor, dtype, out_in):
 def mhc(tensor, dtype, n, width, convention):
     x, wide = tensor(8192, n, width, dtype=dtype), functools.partial(tensor, dtype="float32")
     inputs = MhcPreInputs(x, wide(n * width, n * (n + 2)), wide(n * (n + 2)), wide(1), wide(1), None)
+    post = MhcPostInputs(x, tensor(8192, width, dtype=dtype), wide(8192, n))
     return [
         (MhcPre, MhcPreOptions(dtype, n, 20, 1e-6, convention, 0.0, 0.0, 0.01), inputs),
-        (MhcPost, MhcPostOptions(dtype), MhcPostInputs(x, tensor(8192, width, dtype=dtype), wide(8192, n))),
+        (MhcPost, MhcPostOptions(dtype), post),
+        (MhcPost, MhcPostOptions(dtype), post._replace(weights=wide(8192, n * (n + 2)))),
     ]
 
 

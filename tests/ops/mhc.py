@@ -1,8 +1,10 @@
+import contextlib
 import functools
 
 import numpy as np
 
 from fusedlayers import BackendError, use_backend
+from tests.accuracy import ulp
 from tests.environment import DTYPES, ON_GPU, for_each, for_each_dtype
 from tests.ops.harness import Draws, Given, OpSuite
 
@@ -236,6 +238,23 @@ class MhcSuite(OpSuite):
             return streams.sum(-2)
 
         self.assert_matches(fused, plain, {"x": Draws()(2, 5, 16)})
+
+    @for_each(float32=("float32", (5, 3, 16)), flat_in_16_bits=(DTYPES[-1], (5, 48)))
+    def test_the_module_mixes_last_without_gradients(self, variant):
+        dtype, shape = variant
+        module = self.placed(self.library.HyperConnection(lambda x: x, 16, 3, sinkhorn_repeat=2))
+        for seed, parameter in enumerate(module.parameters()):
+            self.assign(parameter, Draws(seed=seed)(*parameter.shape, scale=0.5).values)
+        x = self.tensor(Draws()(*shape).values, dtype)
+        with self.served_by():
+            trained = self.array(module(x))
+            with self.no_grad():
+                served = self.array(module(x))
+        with use_backend(self.backend), self.no_grad(), contextlib.ExitStack() as rest_of_the_call:
+            module.layer = lambda x: rest_of_the_call.enter_context(use_backend("portable")) or x
+            finished_without_kernels = self.array(module(x))
+        for found in (served, finished_without_kernels):
+            np.testing.assert_allclose(found, trained, 0, 2 * ulp(np.abs(trained).max(), dtype))
 
     def test_explain_lists_nested_modules_by_name(self):
         inner = self.library.AdaLayerNormZero(16)

@@ -10,6 +10,7 @@ from tests.paddlepaddle.support import PaddleTest, poisoned_buffers, tensor
 
 class PaddleOps(PaddleTest):
     library, functional, framework = fusedlayers_paddle, fusedlayers_paddle.functional, PADDLE
+    no_grad = staticmethod(paddle.no_grad)
     poisoned_buffers = staticmethod(poisoned_buffers)
     weights_out_in = False
     smoothing_and_ignoring = ((0.0, -100), (0.0, 3), (0.2, None))  # Paddle does not do both at once

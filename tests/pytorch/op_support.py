@@ -11,6 +11,7 @@ from tests.pytorch.support import DEVICE, TorchTest, poisoned_buffers
 
 class TorchOps(TorchTest):
     library, functional, framework = fusedlayers_torch, fusedlayers_torch.functional, TORCH
+    no_grad = staticmethod(torch.no_grad)
     poisoned_buffers = staticmethod(poisoned_buffers)
     weights_out_in = True
     smoothing_and_ignoring = ((0.0, -100), (0.0, 3), (0.2, -100))

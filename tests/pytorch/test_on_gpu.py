@@ -7,6 +7,7 @@ import torch
 
 from fusedlayers import dispatch
 from fusedlayers.backends.arguments import Norm
+from fusedlayers.cuda import driver
 from fusedlayers.ops.block import MAX_WIDTH
 from fusedlayers.plan import execute
 from fusedlayers_torch.host import host_for
@@ -64,6 +65,20 @@ class GpuTest(TorchTest):
             self.assert_matches_stock(
                 stock_layer(case, "bfloat16"), layer_inputs(case, "bfloat16"), "bfloat16"
             )
+
+    def test_tritons_own_launcher_serves_where_the_driver_cannot(self):
+        case = LayerCase(
+            8, 500, 10, 64, 2560, padding="right"
+        )  # sizes whose kernels no other test has loaded
+        with (
+            mock.patch.object(driver, "describes_parameters", return_value=False),
+            mock.patch.object(driver, "call", wraps=driver.call) as call,
+        ):
+            self.assert_matches_stock(
+                stock_layer(case, "bfloat16"), layer_inputs(case, "bfloat16"), "bfloat16"
+            )
+        launches = [made for made in call.call_args_list if made.args[0] == "cuLaunchKernel"]
+        self.assertLessEqual(len(launches), 1)  # the mask's scan has no size of its own
 
     def test_the_norm_at_the_width_limit(self):
         layer = randomized(torch.nn.LayerNorm(MAX_WIDTH)).cuda()

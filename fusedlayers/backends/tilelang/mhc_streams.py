@@ -33,6 +33,10 @@ def _factors(block: Block, memory: Array, first: Value, count: int) -> Array:
     return values
 
 
+def _matrix(block: Block, weights: Array, token: Value, n: int) -> Array:
+    return _factors(block, weights, wide(token) * n * (n + 2) + 2 * n, n * n)
+
+
 def _combination(factors: Array, first: Value, streams: Array, i: Value, n: int) -> Value:
     return sum((factors[first + j] * streams[j, i] for j in range(1, n)), factors[first] * streams[0, i])
 
@@ -43,7 +47,7 @@ def _mix_streams(
     spec: _Spec,
     x: Array,
     weights: Array,
-    x_res: Array,
+    x_res: Array | None,
     x_layer: Array,
     vectors: Int,
     tiles: Int,
@@ -53,10 +57,13 @@ def _mix_streams(
     tile = _tile(block, spec, vectors, token, across)
     streams = tile.load(x, stride=n * vectors, planes=n)
     pre = _factors(block, weights, wide(token) * n * (n + 2), n)
-    matrix = _factors(block, weights, wide(token) * n * (n + 2) + 2 * n, n * n)
+    matrix = None if x_res is None else _matrix(block, weights, token, n)
     tile.store(x_layer, lambda i: _combination(pre, 0, streams, i, n))
-    for row in block.unrolled(n):
-        tile.store(x_res, lambda i: _combination(matrix, row * n, streams, i, n), row * vectors, n * vectors)
+    if x_res is not None and matrix is not None:
+        for row in block.unrolled(n):
+            tile.store(
+                x_res, lambda i: _combination(matrix, row * n, streams, i, n), row * vectors, n * vectors
+            )
 
 
 @Kernel
@@ -66,6 +73,7 @@ def _add_to_streams(
     x_res: Array,
     layer_out: Array,
     h_post: Array,
+    weights: Array | None,
     out: Array,
     vectors: Int,
     tiles: Int,
@@ -75,6 +83,11 @@ def _add_to_streams(
     tile = _tile(block, spec, vectors, token, across)
     streams, added = tile.load(x_res, stride=n * vectors, planes=n), tile.load(layer_out)
     post = _factors(block, h_post, wide(token) * n, n)
+    if weights is not None:  # into registers of the streams' dtype, as if they had been stored
+        unmixed, matrix = streams, _matrix(block, weights, token, n)
+        streams = block.registers(n, tile.size, dtype=x_res.dtype)
+        for row, i in block.each(n, tile.size):
+            streams[row, i] = _combination(matrix, row * n, unmixed, i, n)
     for row in block.unrolled(n):
         tile.store(out, lambda i: streams[row, i] + post[row] * added[i], row * vectors, n * vectors)
 
@@ -146,16 +159,24 @@ def _launch(
     kernel.launch(plan, programs, _Spec(streams.n, vector), tensors, (vectors, tiles))
 
 
-def mix_streams(plan: Planner, streams: Streams, x: Slot, weights: Slot, x_res: Slot, x_layer: Slot) -> None:
+def mix_streams(
+    plan: Planner, streams: Streams, x: Slot, weights: Slot, x_res: Slot | None, x_layer: Slot
+) -> None:
     vector = vector_length(plan, x, [], streams.width)
     _launch(_mix_streams, plan, streams, [x, weights, x_res, x_layer], vector, split=True)
 
 
 def add_to_streams(
-    plan: Planner, streams: Streams, x_res: Slot, layer_out: Slot, h_post: Slot, out: Slot
+    plan: Planner,
+    streams: Streams,
+    x_res: Slot,
+    layer_out: Slot,
+    h_post: Slot,
+    weights: Slot | None,
+    out: Slot,
 ) -> None:
     vector = vector_length(plan, x_res, [layer_out], streams.width)
-    _launch(_add_to_streams, plan, streams, [x_res, layer_out, h_post, out], vector, split=True)
+    _launch(_add_to_streams, plan, streams, [x_res, layer_out, h_post, weights, out], vector, split=True)
 
 
 def add_to_streams_backward(

@@ -284,21 +284,20 @@ def _attention_backward_keys_kernel(
     sources = (qkv, grad_context, stats, expectations)
     step: tl.constexpr = spec.block_queries
     end = tl.where((key < plane.end_key) & (key + spec.block_keys > plane.first_key), plane.length, 0)
-    first = 0
-    if spec.causal:
-        first = tl.cdiv(key + spec.block_keys, step) * step
-        grads = _sum_over_queries(
-            grads, k, v, sources, key, key // step * step, tl.minimum(first, end), True, True, plane, spec
-        )
+    first = tl.cdiv(key + spec.block_keys, step) * step if spec.causal else 0
     middle = tl.maximum(first, end // step * step)
     if spec.key_bias and not spec.mask:
         # A key's gradients depend on no other key's, so hidden ones can be summed as if visible, and zeroed.
         bias = tl.load(plane.key_bias + key + tl.arange(0, spec.block_keys))
         hidden = bias == MINUS_INFINITY
-        if tl.max(tl.where(hidden | (bias == 0), 0, 1), 0) == 1:
-            grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, True, plane, spec)
-            first = middle
+        middle = tl.where(tl.max(tl.where(hidden | (bias == 0), 0, 1), 0) == 0, middle, first)
+    # Unless there is only one pipelined loop, and it comes first, ptxas runs the products one at a time.
     grads = _sum_over_queries(grads, k, v, sources, key, first, middle, False, spec.mask, plane, spec)
+    if spec.causal:
+        diagonal = key // step * step
+        grads = _sum_over_queries(
+            grads, k, v, sources, key, diagonal, tl.minimum(first, end), True, True, plane, spec
+        )
     masked: tl.constexpr = spec.biased or spec.causal
     grad_k, grad_v = _sum_over_queries(grads, k, v, sources, key, middle, end, True, masked, plane, spec)
 

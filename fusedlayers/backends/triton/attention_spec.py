@@ -49,13 +49,13 @@ _HOPPER_TILES: dict[int, tuple[tuple[int, ...], ...]] = {
 
 
 def _tiles(
-    chip: Chip, block_head: int, float32: bool, full_mask: bool, dropout: bool
+    chip: Chip, block_head: int, float32: bool, full_mask: bool, dropout_tiles: bool
 ) -> tuple[AttentionTiles, ...]:
     if chip.is_hopper and not float32 and not full_mask and block_head <= 128:
         plain, with_dropout, *backward = (
             AttentionTiles(*sizes) for sizes in _HOPPER_TILES[max(32, block_head)]
         )
-        return (with_dropout if dropout else plain, *backward)
+        return (with_dropout if dropout_tiles else plain, *backward)
     # Sized to fit 64 KiB of shared memory, the least among the supported chips.
     row_bytes = block_head * (4 if float32 else 2)
     resident = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
@@ -82,7 +82,8 @@ class AttentionArguments:
 
         width = qkv.shape[-1] // 3
         block_head = max(16, next_power_of_2(width // heads))
-        tiles = _tiles(plan.chip, block_head, qkv.dtype == plan.float32, mask is not None, rate > 0)
+        dropout_tiles = rate > 0 and (starts is None or block_head != 64)  # ragged rows waste the taller tile
+        tiles = _tiles(plan.chip, block_head, qkv.dtype == plan.float32, mask is not None, dropout_tiles)
         self.forward, self.by_queries, self.by_keys = (
             AttentionSpec(
                 heads=heads,

@@ -18,8 +18,9 @@ ATTENTION_SITE, ACTIVATION_SITE, RESIDUAL_SITE = tl.constexpr(0), tl.constexpr(1
 def dropout_keys(seed: tl.tensor, site: tl.tensor, plane: tl.tensor) -> tl.tuple:
     """Keys for the rows and the columns of one matrix. `seed` points to two int32 values."""
     counter = tl.load(seed + 1).to(tl.uint32)
+    zero = counter * 0
     row_key, column_key, _, _ = tl.philox(
-        tl.load(seed), counter, tl.cast(site, tl.uint32), tl.cast(plane, tl.uint32), counter * 0, n_rounds=7
+        tl.load(seed), counter, (zero + site).to(tl.uint32), (zero + plane).to(tl.uint32), zero, n_rounds=7
     )
     return row_key, column_key
 

@@ -151,5 +151,4 @@ class Kernel:
 def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Compiled:
     compiled = compile_kernel(source, host.chip, spec)
     with host.loading_kernels():
-        compiled._init_handles()
-        return Compiled.of(compiled)
+        return Compiled.load(compiled)

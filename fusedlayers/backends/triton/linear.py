@@ -14,9 +14,8 @@ from fusedlayers.plan import Planner, Slot
 
 # Up to this many multiply-adds a product takes less GPU time than BLAS takes host time.
 SMALL_PRODUCT = 2**31
+MEDIUM_LAYER = 2**33  # tokens times the width squared
 _FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs
-# Up to this many a training step is still bound by the host, and on Hopper our kernels are about as fast.
-MEDIUM_PRODUCT = 2**35
 
 _SMALL = ProductTiles(64, 64, 64, warps=4, stages=3)
 _TINY = ProductTiles(64, 32, 128, warps=4, stages=4)  # for a few rows and a large weight, to occupy the chip
@@ -48,6 +47,11 @@ def _suits_tma(plan: Planner, *matrices: Slot) -> bool:
     return plan.chip.is_hopper and all(matrix.aligned and matrix.shape[-1] % 8 == 0 for matrix in matrices)
 
 
+def _is_medium(rows: int, first: int, second: int) -> bool:
+    """Whether a layer this size trains at the host's pace. On Hopper, BLAS saves 2% of the GPU's time."""
+    return rows * min(first, second) ** 2 <= MEDIUM_LAYER
+
+
 def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> ProductTiles | None:
     """Our kernel's tiles, or None where BLAS is the better choice."""
     if x.dtype == plan.float32:
@@ -57,7 +61,7 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
         return _TINY if (rows.padded or rows.actual) <= 256 and first * second >= 2**19 else _SMALL
     suits_tma = _suits_tma(plan, x, weight) and first % 8 == 0
     gluon_kernel = _gluon_kernel() if suits_tma and epilogue in _GLUON_STAGES else None
-    spares_the_host = rows.packed or (gluon_kernel and rows.actual * first * second <= MEDIUM_PRODUCT)
+    spares_the_host = rows.packed or (gluon_kernel and _is_medium(rows.actual, first, second))
     if not spares_the_host and epilogue in ("plain", "added", "added in fp32"):
         return None
     if gluon_kernel:
@@ -92,9 +96,9 @@ def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slo
 
 def weight_gradient(plan: Planner, rows: int, left: Slot, right: Slot, dtype: DType) -> Slot:
     """`left.T @ right`."""
-    size = rows * left.shape[-1] * right.shape[-1]
-    small = rows <= _FEW_ROWS and size <= SMALL_PRODUCT
-    if left.dtype != plan.float32 and (small or (size <= MEDIUM_PRODUCT and _suits_tma(plan, left, right))):
+    sides = left.shape[-1], right.shape[-1]
+    small = rows <= _FEW_ROWS and rows * sides[0] * sides[1] <= SMALL_PRODUCT
+    if left.dtype != plan.float32 and (small or (_is_medium(rows, *sides) and _suits_tma(plan, left, right))):
         return product_over_rows(plan, rows, left, right, dtype, tma=not small)
     return plan.matmul_over_rows(left, right, dtype)
 

@@ -11,7 +11,6 @@ from fusedlayers.backends.triton.tiles import dot, dot_precision, load_tile, sto
 from fusedlayers.plan import Planner, Slot
 
 _LOW_SCALE = tl.constexpr(2048.0)  # keeps the low half of a split value clear of fp16's subnormals
-_PROGRAMS_PER_MULTIPROCESSOR = 2
 _MAX_PARTS = 16  # the next kernel adds a token's parts one after another
 
 
@@ -116,9 +115,10 @@ def _spec(plan: Planner, streams: Streams, kept_tokens: bool, split: bool) -> _P
     )
 
 
-def _parts(plan: Planner, blocks: int, steps: int) -> int:
+def _parts(plan: Planner, spec: _ProjectionSpec, blocks: int, steps: int) -> int:
     """Among how many programs each block's sum is split."""
-    wanted = _PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors // max(1, blocks)
+    resident = 2 if spec.split else 3  # 16-bit streams come in larger tiles
+    wanted = resident * plan.chip.multiprocessors // max(1, blocks)
     return max(1, min(wanted, steps, _MAX_PARTS))
 
 
@@ -126,7 +126,7 @@ def project_streams(plan: Planner, streams: Streams, x: Slot, phi: Slot) -> Slot
     """Partial sums [parts, tokens, weights + 1] of `x @ phi` and, in the last column, of `x * x`."""
     spec = _spec(plan, streams, True, split=x.dtype != plan.float32 and phi.dtype in (x.dtype, plan.float32))
     blocks = cdiv(streams.tokens, spec.block_tokens)
-    parts = _parts(plan, blocks, cdiv(spec.depth, spec.block_depth))
+    parts = _parts(plan, spec, blocks, cdiv(spec.depth, spec.block_depth))
     partials = plan.empty((parts, streams.tokens, spec.weights + 1), plan.float32)
     _project_kernel.launch(plan, blocks * parts, (x, phi, partials), (streams.tokens, parts), spec)
     return partials
@@ -136,7 +136,7 @@ def phi_gradient(plan: Planner, streams: Streams, x: Slot, grad_projected: Slot)
     """Partial sums [parts, n * width, weights] of `x.T @ grad_projected[:, :-1]`."""
     spec = _spec(plan, streams, False, split=x.dtype == plan.dtypes["bfloat16"])  # fp16 could overflow
     blocks = cdiv(spec.depth, spec.block_depth)
-    parts = _parts(plan, blocks, cdiv(streams.tokens, spec.block_tokens))
+    parts = _parts(plan, spec, blocks, cdiv(streams.tokens, spec.block_tokens))
     partials = plan.empty((parts, spec.depth, spec.weights), plan.float32)
     tensors = (x, grad_projected, partials)
     _phi_gradient_kernel.launch(plan, blocks * parts, tensors, (streams.tokens, parts), spec)

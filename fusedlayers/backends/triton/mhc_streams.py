@@ -49,11 +49,11 @@ def _load_factors(first: tl.tensor, stride: tl.constexpr, spec: tl.constexpr) ->
     return tl.load(first + stream * stride, stream < spec.n, other=0.0).to(tl.float32)[:, None]
 
 
-@Kernel
-def _mix_kernel(
-    x: tl.tensor, weights: tl.tensor, x_res: tl.tensor, x_layer: tl.tensor, spec: tl.constexpr
-) -> None:
-    token, column = _token_and_column(spec)
+@triton.jit
+def _mix(
+    x: tl.tensor, weights: tl.tensor, token: tl.tensor, column: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
+    """The mixed streams and the merged one. The compiler drops whichever goes unused."""
     mine = weights + token * spec.weights
     mixed = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     merged = tl.zeros((1, spec.block_columns), tl.float32)
@@ -61,16 +61,34 @@ def _mix_kernel(
         stream = _load_row(x, token * spec.n + j, column, spec)
         mixed += _load_factors(mine + 2 * spec.n + j, spec.n, spec) * stream
         merged += tl.load(mine + j) * stream
-    store_tile(x_res + token * (spec.n * spec.width), 0, column, spec.n, spec.width, spec.width, mixed)
+    return mixed, merged
+
+
+@Kernel
+def _mix_kernel(
+    x: tl.tensor, weights: tl.tensor, x_res: tl.tensor, x_layer: tl.tensor, spec: tl.constexpr
+) -> None:
+    token, column = _token_and_column(spec)
+    mixed, merged = _mix(x, weights, token, column, spec)
+    if x_res is not None:
+        store_tile(x_res + token * (spec.n * spec.width), 0, column, spec.n, spec.width, spec.width, mixed)
     store_tile(x_layer + token * spec.width, 0, column, 1, spec.width, spec.width, merged)
 
 
 @Kernel
 def _add_kernel(
-    x_res: tl.tensor, layer_out: tl.tensor, h_post: tl.tensor, out: tl.tensor, spec: tl.constexpr
+    x_res: tl.tensor,
+    layer_out: tl.tensor,
+    h_post: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    spec: tl.constexpr,
 ) -> None:
     token, column = _token_and_column(spec)
-    total = _load_streams(x_res, token, column, spec)
+    if weights is None:
+        total = _load_streams(x_res, token, column, spec)
+    else:  # rounded as if they had been stored
+        total = _mix(x_res, weights, token, column, spec)[0].to(out.dtype.element_ty).to(tl.float32)
     total += _load_factors(h_post + token * spec.n, 1, spec) * _load_row(layer_out, token, column, spec)
     store_tile(out + token * (spec.n * spec.width), 0, column, spec.n, spec.width, spec.width, total)
 
@@ -218,16 +236,25 @@ def _token_spec(streams: Streams) -> tuple[_StreamSpec, int]:
     return spec, cdiv(width, columns)
 
 
-def mix_streams(plan: Planner, streams: Streams, x: Slot, weights: Slot, x_res: Slot, x_layer: Slot) -> None:
+def mix_streams(
+    plan: Planner, streams: Streams, x: Slot, weights: Slot, x_res: Slot | None, x_layer: Slot
+) -> None:
     spec, across = _token_spec(streams)
     _mix_kernel.launch(plan, streams.tokens * across, (x, weights, x_res, x_layer), (), spec)
 
 
 def add_to_streams(
-    plan: Planner, streams: Streams, x_res: Slot, layer_out: Slot, h_post: Slot, out: Slot
+    plan: Planner,
+    streams: Streams,
+    x_res: Slot,
+    layer_out: Slot,
+    h_post: Slot,
+    weights: Slot | None,
+    out: Slot,
 ) -> None:
+    """With `weights`, `x_res` is still to be mixed by them."""
     spec, across = _token_spec(streams)
-    _add_kernel.launch(plan, streams.tokens * across, (x_res, layer_out, h_post, out), (), spec)
+    _add_kernel.launch(plan, streams.tokens * across, (x_res, layer_out, h_post, weights, out), (), spec)
 
 
 def add_to_streams_backward(

@@ -146,7 +146,8 @@ _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR = 3
 
 def _forward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
     block = next_power_of_2(width)
-    return _NormSpec(width, max(1, 1024 // block), block, normalize, rms, warps=min(16, max(2, block // 512)))
+    warps = 4 if block < 4096 else min(16, block // 512)
+    return _NormSpec(width, max(1, 4096 // block), block, normalize, rms, warps=warps)
 
 
 def _backward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:

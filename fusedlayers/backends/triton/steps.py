@@ -4,6 +4,7 @@ import ctypes
 import operator
 from typing import Any, NamedTuple, Self
 
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
@@ -21,14 +22,26 @@ class Compiled(NamedTuple):
     parameter_sizes: list[int] | None = None
 
     @classmethod
-    def of(cls, kernel: Any) -> Self:
-        """Takes a kernel that has just been loaded, in the context that is still current."""
+    def load(cls, kernel: Any) -> Self:
+        """Onto the current device."""
         metadata = kernel.metadata
         if metadata.target.backend != "cuda" or metadata.global_scratch_size or metadata.profile_scratch_size:
+            kernel._init_handles()
             return cls(kernel)
-        function, context = ctypes.c_void_p(kernel.function), driver.created("cuCtxGetCurrent")
-        loaded = LoadedKernel(function, context, 32 * metadata.num_warps, metadata.shared)
-        return cls(kernel, loaded, driver.parameter_sizes(function))
+        if triton.__version__.startswith("3.6.") and driver.describes_parameters():
+            # `_init_handles` would also build a launcher with the C compiler, which slows a cold start.
+            active = triton.runtime.driver.active
+            arguments = (kernel.name, kernel.kernel, metadata.shared, active.get_current_device())
+            function = ctypes.c_void_p(active.utils.load_binary(*arguments)[1])
+        else:
+            kernel._init_handles()
+            function = ctypes.c_void_p(kernel.function)
+        loaded = LoadedKernel(
+            function, driver.created("cuCtxGetCurrent"), 32 * metadata.num_warps, metadata.shared
+        )
+        return cls(
+            kernel, loaded, driver.parameter_sizes(function) if driver.describes_parameters() else None
+        )
 
 
 class Launch(NamedTuple):
