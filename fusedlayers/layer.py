@@ -41,7 +41,7 @@ def run_layer(
     stages = [first, second]
     if first.call.backend != PORTABLE and second.call.backend != PORTABLE:
         move = rows.stage if padded and rows is not None and rows.call.backend != PORTABLE else None
-        if move or not padded or packing is None:
+        if move is not None or not padded or packing is None:
             out = framework.run(x, stages, move)
             if ran_as_one is not None:
                 ran_as_one(stages, move)

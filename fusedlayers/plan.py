@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from fusedlayers import arena
 from fusedlayers.cuda import cublaslt
 from fusedlayers.host import DType, Host, Tensor
-from fusedlayers.replay import Part, Plan, Stage, Step, with_launch_runs
+from fusedlayers.replay import Part, Plan, PlanStage, Step, with_launch_runs
 
 # Called with a planner, a slot or None for each tensor, and the static arguments. Returns the results.
 Program = Callable[..., Sequence["Slot | None"]]
@@ -48,7 +48,7 @@ class Planner:
         self.host, self.allows_tf32, self.inputs = host, allows_tf32, inputs
         self.chip, self.dtypes, self.float32, self.int32 = host.chip, host.dtypes, host.float32, host.int32
         self.size = 1 + inputs
-        self._stages = [Stage([], [], None, [])]
+        self._stages = [PlanStage([], [], None, [])]
         self._first_use: dict[int, int] = {}
         self._last_use: dict[int, int] = {}
         self._unplaced: dict[int, Slot] = {}  # from `empty`
@@ -65,7 +65,7 @@ class Planner:
         for place in places(used):
             self._first_use.setdefault(place, len(self._stages))
             self._last_use[place] = len(self._stages)
-        self._stages.append(Stage([], [], step, []))
+        self._stages.append(PlanStage([], [], step, []))
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Slot:
         slot = self._new_slot(shape, dtype)
@@ -203,8 +203,14 @@ class Planner:
         Leading axes count as rows.
         """
         library, names = self.host.cublaslt, self.host.dtype_names
-        if library is None or not all(
-            slot.aligned and math.prod(slot.shape) for slot in (left, right, bias, addend) if slot
+        if (
+            library is None
+            or math.prod(out_shape) > cublaslt.MAX_ELEMENTS
+            or not all(
+                slot.aligned and 0 < math.prod(slot.shape) <= cublaslt.MAX_ELEMENTS
+                for slot in (left, right, bias, addend)
+                if slot
+            )
         ):
             return None
         if any(slot and slot.dtype != dtype for slot in (bias, addend)):

@@ -21,14 +21,14 @@ class Part(NamedTuple):
     dtype: DType
 
 
-class Stage(NamedTuple):
+class PlanStage(NamedTuple):
     allocations: list[Allocation]
     parts: list[tuple[int, int, int]]  # a place, the place that it lies within, and its offset there
     step: Step | None
     releases: list[int]
 
 
-def with_launch_runs(stages: list[Stage]) -> list[Stage]:
+def with_launch_runs(stages: list[PlanStage]) -> list[PlanStage]:
     """Joins consecutive CUDA launches into one step, which can become a graph."""
     joined = []
     for are_launches, group in itertools.groupby(stages, lambda stage: isinstance(stage.step, KernelLaunch)):
@@ -36,14 +36,14 @@ def with_launch_runs(stages: list[Stage]) -> list[Stage]:
         if are_launches and len(run) > 1 and graphs.ENABLED:
             allocations = [allocation for stage in run for allocation in stage.allocations]
             releases = [place for stage in run for place in stage.releases]
-            run = [Stage(allocations, [], graphs.LaunchRun([stage.step for stage in run]), releases)]
+            run = [PlanStage(allocations, [], graphs.LaunchRun([stage.step for stage in run]), releases)]
         joined += run
     return joined
 
 
 class Plan(NamedTuple):
     host: Host
-    stages: list[Stage]
+    stages: list[PlanStage]
     created: list[None]  # one for each place after the inputs
     results: list[int]
     # For each result that was bundled, and so comes as None: its index, and where it lies in the last one.

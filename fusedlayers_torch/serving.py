@@ -51,7 +51,7 @@ class GraphedEncoder(nn.Module):
         config = getattr(model, "config", None)
         self._pad_token = getattr(config, "pad_token_id", None) or 0
         longest = getattr(config, "max_position_embeddings", max(lengths))
-        self.model, self.max_batch = model, max_batch
+        self.model, self.max_batch, self._given_lengths = model, max_batch, tuple(lengths)
         self.lengths = sorted(length for length in lengths if length <= longest)
         attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
         self._src_axis = 0 if attentions and not attentions[0].batch_first else 1
@@ -73,7 +73,7 @@ class GraphedEncoder(nn.Module):
         return [table[name].data_ptr() for table, name in self._sources]
 
     def __reduce__(self) -> Any:
-        return _rebuilt, (self.model, self.lengths or [2], self.max_batch)
+        return _rebuilt, (self.model, self._given_lengths, self.max_batch)
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -203,5 +203,5 @@ def _can_record(tensor: Tensor) -> bool:
     return not torch.cuda.is_current_stream_capturing()
 
 
-def _rebuilt(model: nn.Module, lengths: list[int], max_batch: int) -> GraphedEncoder:
+def _rebuilt(model: nn.Module, lengths: Sequence[int], max_batch: int) -> GraphedEncoder:
     return GraphedEncoder(model, lengths=lengths, max_batch=max_batch)

@@ -4,7 +4,9 @@ Reading a layer's submodules and choosing its kernels takes longer than launchin
 with a snapshot takes a tenth of that. No parameter is kept: each call reads them from their modules.
 """
 
+import functools
 import operator
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from itertools import chain as joined
@@ -23,6 +25,7 @@ from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.host import host_for
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SETTING_TYPES = (int, float, str, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
 
 class _Route(NamedTuple):
@@ -37,7 +40,7 @@ class _Snapshot:
 
     def __init__(self, layer: nn.Module) -> None:
         self.routes: dict[Hashable, _Route] = {}
-        self._public = [name for name in vars(layer) if not name.startswith("_")]
+        self._settings = [name for name, value in vars(layer).items() if isinstance(value, _SETTING_TYPES)]
         self._modules = list(layer.modules())[1:]
         self._live = [table for module in self._modules for table in (vars(module), module._modules)]
         self._hooks = [vars(module)[name] for module in self._modules for name in _HOOKS]
@@ -49,7 +52,7 @@ class _Snapshot:
 
     def _summarize(self, layer: nn.Module) -> list[Any]:
         own = vars(layer)
-        settings = len(own), *map(own.get, self._public), *own["_modules"].items()
+        settings = len(own), *map(own.get, self._settings), *own["_modules"].items()
         return [*settings, *map(type, self._modules), *joined(*filter(None, self._hooks))]
 
     def _read(self) -> list[Any]:
@@ -58,11 +61,13 @@ class _Snapshot:
     def parameters(self, layer: nn.Module) -> list[Tensor] | None:
         """Those of the layer's submodules, or None if the layer has changed."""
         found = self._read()
-        if list(map(type, found)) != self._types or self._live != self._copies:
+        try:
+            unchanged = self._live == self._copies and self._summarize(layer) == self._summary
+        except (RuntimeError, ValueError):  # a new value is an array, which `==` does not make a bool of
             return None
-        if self._summarize(layer) != self._summary:
-            return None
-        return [parameter for parameter in found if parameter is not None]
+        if unchanged and list(map(type, found)) == self._types:
+            return [parameter for parameter in found if parameter is not None]
+        return None
 
 
 _snapshots: weakref.WeakKeyDictionary[nn.Module, _Snapshot] = weakref.WeakKeyDictionary()

@@ -8,7 +8,7 @@ from unittest import mock
 
 from fusedlayers.cuda import driver, graphs
 from fusedlayers.cuda.launch import Address, KernelLaunch, LoadedKernel, Scalar, TensorMap
-from fusedlayers.replay import Stage, with_launch_runs
+from fusedlayers.replay import PlanStage, with_launch_runs
 
 CONTEXT, STREAM = 0x7000_0000_1000, 0x7000_0000_2000
 ARGUMENTS = [
@@ -151,7 +151,7 @@ class LaunchTest(unittest.TestCase):
 
     def test_a_run_allocates_first_and_releases_last(self):
         steps = [launch(1), launch(2), print, launch(3)]
-        stages = [Stage([(place, int)], [], step, [place]) for place, step in enumerate(steps)]
+        stages = [PlanStage([(place, int)], [], step, [place]) for place, step in enumerate(steps)]
         run, *rest = with_launch_runs(stages)
         self.assertEqual(
             (run.allocations, run.step.launches, run.releases), ([(0, int), (1, int)], steps[:2], [0, 1])

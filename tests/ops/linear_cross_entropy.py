@@ -113,7 +113,7 @@ class LinearCrossEntropySuite(OpSuite):
         given = self.arguments(512, 8, 200, ignored=0.99)
         with (
             self.served_by(),
-            mock.patch.object(Planner, "_new_slot", autospec=True, side_effect=Planner._new_slot) as new,
+            mock.patch.object(Planner, "empty", autospec=True, side_effect=Planner.empty) as new,
         ):
             self.results(self.functional.linear_cross_entropy, given)
         self.assertEqual(max(np.prod(call.args[1]) for call in new.call_args_list), 256 * 200)

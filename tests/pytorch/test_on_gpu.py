@@ -35,7 +35,8 @@ class GpuTest(TorchTest):
 
         fused = patched(stock_layer(CASE, "bfloat16", 0.1))
         with self.on_triton():
-            results(fused, layer_inputs(CASE, "bfloat16"))
+            for batch in (4, 32):  # weight gradients over more than 2048 rows are another size class
+                results(fused, layer_inputs(CASE._replace(batch=batch), "bfloat16"))
             with mock.patch.object(launch, "compile_kernel") as compile_kernel:
                 for batch, length in ((1, 1), (1, 16), (3, 77), (16, 200)):
                     results(fused, layer_inputs(CASE._replace(batch=batch, length=length), "bfloat16"))

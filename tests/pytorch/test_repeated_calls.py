@@ -4,6 +4,7 @@ import gc
 import weakref
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -66,6 +67,12 @@ class RepeatedCallTest(TorchTest):
         change(fused), change(self.stock)
         self.assert_as_stock(fused)
         self.assertFalse(torch.allclose(before, self.stock(**self.inputs)))
+
+    def test_arrays_that_are_stored_on_its_modules(self):
+        fused = patched(self.stock)
+        for make in (float, np.random.rand, np.random.rand, torch.rand, torch.rand):
+            fused.noted = fused.linear1.noted = make(3)
+            self.assert_as_stock(fused)
 
     def test_tied_parameters_that_are_untied(self):
         fused = patched(self.stock)

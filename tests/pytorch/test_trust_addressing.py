@@ -94,7 +94,9 @@ class FarEndTest(FarEnd):
             rows = packing.pack(x)
             out = packing.unpack(rows)
         self.assertEqual(packing.call.backend, "triton")
-        self.assertTrue(torch.equal(rows[1 - case.length :], x[-1, :-1]))
+        count = case.batch * (case.length - 1)
+        self.assertTrue(torch.equal(rows[:count][1 - case.length :], x[-1, :-1]))
+        self.assertFalse(rows[count:].any())
         for moved, source in ((out, x), (torch.autograd.grad(out, x, upstream)[0], upstream)):
             self.assertTrue(torch.equal(moved[-TAIL:, :-1], source[-TAIL:, :-1]))
             self.assertFalse(moved[:, -1].any())

@@ -9,8 +9,12 @@ from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, divided, held
 from fusedlayers.backends.tilelang.dropout import Dropout
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
-from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length
+from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length, whole_row
 from fusedlayers.plan import Planner, Slot
+
+# Measured on an H200.
+_ELEMENTS = 16  # in a thread, unless the row is too wide
+_BACKWARD_THREADS = 384  # on a multiprocessor; each program leaves partial sums
 
 
 def _vector(row: Tile, memory: Array | None) -> Array | None:
@@ -118,7 +122,7 @@ def norm_forward(
 ) -> None:
     """`out` is the LayerNorm of `summed = residual + dropout(branch + branch_bias)`."""
     width, inputs = branch.shape[-1], [branch, branch_bias, residual, norm.weight, norm.bias]
-    shape = normalizing.forward_shape(width, vector_length(plan, branch, inputs, width))
+    shape = whole_row(width, vector_length(plan, branch, inputs, width), _ELEMENTS)
     tensors = [*inputs, seed if rate else None, out, summed, stats]
     scalars = (width // shape.vector, norm.eps, *dropout_scalars(rate))
     _residual_norm_forward.launch(plan, rows, shape, tensors, scalars)
@@ -139,8 +143,8 @@ def norm_backward(
 ) -> Slot | None:
     """Fill the two gradients, and return the vectors' partial sums [programs, 3 * width]."""
     width = grad_out.shape[-1]
-    shape = normalizing.backward_shape(width, vector_length(plan, grad_out, [summed, norm.weight], width))
-    programs = min(rows, normalizing.resident_programs(plan, shape))
+    shape = whole_row(width, vector_length(plan, grad_out, [summed, norm.weight], width), _ELEMENTS)
+    programs = min(rows, plan.chip.multiprocessors * max(1, _BACKWARD_THREADS // shape.threads))
     partials = plan.empty((programs, 3 * width), plan.float32) if want_partials else None
     tensors = [
         grad_out,

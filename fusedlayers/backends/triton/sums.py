@@ -93,8 +93,8 @@ def sum_partials(plan: Planner, partials: Slot, like: Slot) -> Slot:
     """A gradient for `like`, from fp32 `partials` that hold any number of arrays of its size."""
     size, width = math.prod(like.shape), like.shape[-1] if like.shape else 1
     columns = 128 if len(like.shape) > 1 and width > 1 else min(32, next_power_of_2(width))
-    few_parts = len(like.shape) > 1  # a small vector has a part for every few tokens
-    spec = _PartialsSpec(width, columns, 2048 // columns if few_parts else 256, warps=4 if few_parts else 8)
+    tall = len(like.shape) == 1 and columns > 8  # a short vector has a part for every few tokens
+    spec = _PartialsSpec(width, columns, 256 if tall else 2048 // columns, warps=8 if tall else 4)
     out = plan.empty(like.shape, like.dtype)
     scalars = (math.prod(partials.shape) // max(1, size), size // width)
     _sum_partials_kernel.launch(plan, cdiv(size, columns), (partials, out), scalars, spec)
