@@ -70,6 +70,8 @@ if ON_GPU:
         "base_without_hopper": LayerCase(4, 512, 12, 64, 3072, mask="causal", route="generic"),
         "long": LayerCase(1, 4096, 4, 64, 1024),
         "minilm": LayerCase(16, 197, 12, 32, 1536, activation="relu", padding="holes"),
+        "one_short_sequence": LayerCase(1, 100, 12, 64, 3072),
+        "through_blas": LayerCase(20, 500, 16, 64, 1024, activation="silu"),
         "wide": LayerCase(2, 130, 40, 128, 1000, mask="causal"),
     }
 

@@ -58,7 +58,8 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> P
         return _FLOAT32 if rows.padded else None
     first, second = weight.shape
     if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
-        return _TINY if (rows.padded or rows.actual) <= 256 and first * second >= 2**19 else _SMALL
+        few_tiles = (rows.padded or rows.actual) <= 256 and first * second >= 2**19
+        return _TINY if few_tiles and plan.chip.is_hopper else _SMALL
     suits_tma = _suits_tma(plan, x, weight) and first % 8 == 0
     gluon_kernel = _gluon_kernel() if suits_tma and epilogue in _GLUON_STAGES else None
     spares_the_host = rows.packed or (gluon_kernel and _is_medium(rows.actual, first, second))
