@@ -127,7 +127,7 @@ def _serve(cell: AnyCell, parent: Connection) -> None:
     with use_backend(backend):
         for variant in workload.variants.values():
             variant()
-        torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
         parent.send("compiled")
         parent.send(measure_it(workload, parent.recv()))
 

@@ -203,15 +203,8 @@ class Planner:
         Leading axes count as rows.
         """
         library, names = self.host.cublaslt, self.host.dtype_names
-        if (
-            library is None
-            or math.prod(out_shape) > cublaslt.MAX_ELEMENTS
-            or not all(
-                slot.aligned and 0 < math.prod(slot.shape) <= cublaslt.MAX_ELEMENTS
-                for slot in (left, right, bias, addend)
-                if slot
-            )
-        ):
+        given = [slot for slot in (left, right, bias, addend) if slot]
+        if library is None or not all(slot.aligned and math.prod(slot.shape) for slot in given):
             return None
         if any(slot and slot.dtype != dtype for slot in (bias, addend)):
             return None

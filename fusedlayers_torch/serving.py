@@ -1,8 +1,10 @@
 """Replays a whole model as a CUDA graph, for batches so small that the host is their limit."""
 
+import gc
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -191,10 +193,25 @@ class GraphedEncoder(nn.Module):
         with torch.cuda.device(device), autocast:
             call()  # compiles and loads the kernels
             graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            with (
+                _no_collection(),
+                torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
+            ):
                 outputs = call()
         self._pool = graph.pool()  # type: ignore[assignment]
         return graph.replay, outputs
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """If the garbage collector freed another CUDA graph, that would spoil the recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _can_record(tensor: Tensor) -> bool:

@@ -147,7 +147,7 @@ def compile_case(chip, case):
 if __name__ == "__main__":
     for name in sys.argv[2:] or CASES:
         for kernel in compile_case(CHIPS[sys.argv[1]][0], CASES[name]):
-            print(
-                json.dumps({"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared}),
-                flush=True,
-            )
+            code = kernel.asm["ttgir"]
+            open_barriers = code.count("ttng.init_barrier") - code.count("ttng.inval_barrier")
+            facts = {"shared": kernel.metadata.shared, "open_barriers": open_barriers}
+            print(json.dumps({"case": name, "kernel": kernel.name} | facts), flush=True)

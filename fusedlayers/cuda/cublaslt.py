@@ -12,8 +12,6 @@ import weakref
 from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-MAX_ELEMENTS = 2**31 - 1  # of a matrix; larger ones are left to the framework's BLAS
-
 # From cublasLt.h, cublas_api.h and library_types.h.
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
 _COMPUTE_FP32, _COMPUTE_TF32 = 68, 77

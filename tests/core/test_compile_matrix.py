@@ -16,3 +16,5 @@ class CompileMatrixTest(unittest.TestCase):
         kernels = [json.loads(line) for line in result.stdout.splitlines()]
         self.assertEqual({kernel["case"] for kernel in kernels}, set(CASES))
         self.assertEqual([kernel for kernel in kernels if kernel["shared"] > CHIPS[chip][1]], [])
+        # A barrier that is never invalidated may share its memory with a buffer.
+        self.assertEqual([kernel for kernel in kernels if kernel["open_barriers"]], [])

@@ -1,6 +1,7 @@
 """Without a GPU, stands in for a CUDA graph: a replay computes again into the first results."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 from torch.utils import _pytree as pytree
@@ -21,9 +22,14 @@ def _record(encoder, call, device):
 
 @contextlib.contextmanager
 def counted_recordings():
-    record = GraphedEncoder._record if ON_GPU else _record
+    record, recordings = GraphedEncoder._record if ON_GPU else _record, SimpleNamespace(call_count=0)
+
+    def counted(*arguments):  # a mock would keep the graphs until some later test's garbage collection
+        recordings.call_count += 1
+        return record(*arguments)
+
     with (
         contextlib.nullcontext() if ON_GPU else mock.patch.object(serving, "_can_record", return_value=True),
-        mock.patch.object(GraphedEncoder, "_record", autospec=True, side_effect=record) as recordings,
+        mock.patch.object(GraphedEncoder, "_record", counted),
     ):
         yield recordings

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 
 import torch
 
@@ -15,6 +16,7 @@ def peak_and_leftover(work):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]  # free of the allocator's rounding
         work()
+        time.sleep(0.5)  # autograd's thread lets go of the last gradients only after the caller has resumed
         after = torch.cuda.memory_stats()
         return after["requested_bytes.all.peak"] - before, after["requested_bytes.all.current"] - before
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:

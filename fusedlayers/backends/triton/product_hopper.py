@@ -295,3 +295,11 @@ def hopper_product_kernel(
         [4, 1],  # warps, and then registers, of all but the first
         [232, 40],
     )
+    # This also keeps the compiler from giving an unused barrier's memory to a buffer. When the GPU switches
+    # between processes, it would write that barrier's state over the buffer's values.
+    for index in gl.static_range(spec.stages):
+        mbarrier.invalidate(ring[2].index(index))
+        mbarrier.invalidate(ring[3].index(index))
+    for group in gl.static_range(2):
+        mbarrier.invalidate(turns.index(group))
+        mbarrier.invalidate(prefetched.index(group))
