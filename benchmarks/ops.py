@@ -127,8 +127,14 @@ def mhc(tokens: int, n: int, width: int) -> Problem:
     def summed_products(matrix: Tensor, streams: Tensor) -> Tensor:
         return (matrix[..., None] * streams[:, None]).sum(2)
 
-    forward = x.nbytes * (4 + 2 / n)
+    forward = x.nbytes * (4 + 2 / n)  # less one pass in inference, which stores no mixed streams
     plain, fusable = (functools.partial(_plain_mhc, mix) for mix in (torch.matmul, summed_products))
     return Problem(
-        tensors, ours, plain, _liger(liger), (forward, 2 * forward), for_compiler=fusable, on_tilelang=True
+        tensors,
+        ours,
+        plain,
+        _liger(liger),
+        (forward - x.nbytes, 2 * forward),
+        for_compiler=fusable,
+        on_tilelang=True,
     )
