@@ -107,7 +107,7 @@ def _pre(
         learned.append(None if is_number else alpha)
         fixed.append(float(alpha) if is_number else 0.0)
 
-    options = MhcPreOptions(framework.dtype_name(x), n, *settings, *fixed)._replace(mixes=mixes)
+    options = MhcPreOptions._make([framework.dtype_name(x), n, *settings, *fixed, mixes])
     results = framework.run_op(MhcPre, options, MhcPreInputs(x, phi, b, *learned))
     if results is None:
         with framework.without_autocast(x):

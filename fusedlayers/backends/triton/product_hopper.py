@@ -231,7 +231,7 @@ def _compute_tiles(
             mbarrier.wait(prefetched, parity)
         position, parity = (position + 2 * steps) % (2 * spec.stages), 1 - parity
 
-        slices = ()
+        slices: gl.tuple = ()
         for part in gl.static_range(spec.slices):
             part_of_total = column_slices(total, spec.slices)[part]
             slices += (gl.convert_layout(part_of_total, slice_layout, assert_trivial=True),)
