@@ -14,6 +14,14 @@ from tilelang.language.eager.builder import Builder
 
 Value = Any  # an expression in a kernel, or a Python number
 WARP = 32
+CUDA_HELPERS = """
+#ifndef FUSEDLAYERS_HELPERS
+#define FUSEDLAYERS_HELPERS
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+#endif
+"""
 
 
 @contextmanager

@@ -17,7 +17,7 @@ import tilelang
 import tilelang.language as T
 from tilelang.language.eager.builder import Builder
 
-from fusedlayers.backends.tilelang.block import Array, Block
+from fusedlayers.backends.tilelang.block import CUDA_HELPERS, Array, Block
 from fusedlayers.host import Chip
 from fusedlayers.plan import Planner, Slot, places
 
@@ -32,9 +32,7 @@ PASS_CONFIGS = {
     "tl.disable_safe_memory_legalize": True,  # the kernels have their own guards
     "tl.disable_loop_unswitching": True,  # it would only lengthen the code
     "tl.disable_shared_memory_reuse": True,  # so that the barriers in the source are all that is needed
-    # The products are too thin to gain from Hopper's instructions, so all GPUs run the same code.
-    "tl.disable_warp_specialized": True,
-    "tl.disable_wgmma": True,
+    "tl.disable_warp_specialized": True,  # the kernels give each thread its work themselves
 }
 # Division and roots within 2 ulps, as in Triton. The exact ones branch, which holds up a warp's other work.
 NVCC_FLAGS = ["--prec-div=false", "--prec-sqrt=false"]
@@ -69,8 +67,8 @@ class Kernel:
 
     nvcc_flags: Sequence[str] = NVCC_FLAGS
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.name = function.__name__.strip("_")
+    def __init__(self, function: Callable[..., None], name: str = "") -> None:
+        self.name = name or function.__name__.strip("_")
         self._parameters = list(inspect.signature(function).parameters.values())[2:]
         self._body = T.macro(function)
         self._libraries: dict[tuple[Chip, Any, DTypes], ctypes.CDLL] = {}
@@ -93,6 +91,10 @@ class Kernel:
             programs = T.arg("programs", T.Var("programs", "int32"))
             with builder.with_frame(T.Kernel(programs, threads=spec.threads)) as program:
                 block = Block(program, programs, spec.threads, chip.vendor != "cpu")
+                if block.on_gpu:
+                    T.import_source(CUDA_HELPERS)
+                    if int(chip.arch) >= 90:  # TileLang lets each launch overlap the kernel before it
+                        T.evaluate(T.pdl_sync())
                 self._body(block, spec, *tensors, *scalars)
         return builder.get()
 
