@@ -9,7 +9,7 @@ from benchmarks.workloads import OURS
 _LARGE_SHAPES = ("base", "large", "long")
 
 
-def _markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
@@ -32,7 +32,7 @@ def _times_table(cells: list[dict[str, Any]]) -> str:
         ]
         for cell in cells
     ]
-    return _markdown(["cell", *names, "decided by", "ratio", "of limit"], rows)
+    return markdown(["cell", *names, "decided by", "ratio", "of limit"], rows)
 
 
 def _peak_memory_table(cells: list[dict[str, Any]]) -> str:
@@ -44,7 +44,7 @@ def _peak_memory_table(cells: list[dict[str, Any]]) -> str:
         ]
         for cell in cells
     ]
-    return _markdown(["peak MiB of a call", *names], rows)
+    return markdown(["peak MiB of a call", *names], rows)
 
 
 def _sweep_table(cells: list[dict[str, Any]]) -> str:
@@ -58,7 +58,7 @@ def _sweep_table(cells: list[dict[str, Any]]) -> str:
             f"{cell['ratio']:.2f}{note}",
         )
     header = ["sweep, wall", "training, ours / eager", "ratio", "inference, ours / eager", "ratio"]
-    return _markdown(header, list(rows.values()))
+    return markdown(header, list(rows.values()))
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -77,7 +77,7 @@ def tables(results: dict[str, Any]) -> str:
         if len(ratios) == len(_LARGE_SHAPES)
     ]
     if means:
-        parts.append(_markdown(["geometric mean of base, large and long", "ratio"], means))
+        parts.append(markdown(["geometric mean of base, large and long", "ratio"], means))
 
     memory = [
         [
@@ -89,9 +89,7 @@ def tables(results: dict[str, Any]) -> str:
         if (kept := cell["kept_mib"])
     ]
     if memory:
-        parts.append(
-            _markdown(["MiB kept for backward", OURS, "eager", "compiled", "share of eager"], memory)
-        )
+        parts.append(markdown(["MiB kept for backward", OURS, "eager", "compiled", "share of eager"], memory))
     if op_cells:
         parts.append(_peak_memory_table(op_cells))
     if sweep_cells := [cell for cell in results["cells"] if "back_ends" in cell]:

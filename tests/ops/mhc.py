@@ -129,6 +129,16 @@ class MhcSuite(OpSuite):
         for name, values in portable.items():
             np.testing.assert_allclose(found[name], values, 1e-4, 1e-4, equal_nan=False, err_msg=name)
 
+    @for_each_dtype
+    def test_a_token_that_is_not_finite_spoils_no_other(self, dtype):
+        given, others = only(pre_arguments(19, 4, 40, dtype=dtype), "x"), np.r_[:2, 3:7, 8:19]
+        with self.served_by():
+            clean = self.arrays(self.results(self.pre, given))
+            given["x"].values[2], given["x"].values[7] = np.nan, np.inf
+            spoilt = self.arrays(self.results(self.pre, given))
+        for name, values in clean.items():
+            np.testing.assert_array_equal(spoilt[name][others], values[others], name)
+
     def test_parameters_in_16_bits(self):
         dtype = DTYPES[-1]
         self.check_pre(pre_arguments(5, 4, 16, dtype=dtype, parameter_dtype=dtype, sinkhorn_repeat=2), dtype)

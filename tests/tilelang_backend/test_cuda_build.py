@@ -95,7 +95,11 @@ class CudaBuildTest(unittest.TestCase):
             name = entry.partition("(")[0]
             with self.subTest(name):
                 self.assertNotRegex(entry, r"\b(atom|red)\.")
-                if not re.match(r"sum_parts|mixing_weights_(backward|\d)", name):  # a few values for each row
+                if CHIP.arch >= 90:
+                    self.assertNotRegex(entry.partition("griddepcontrol.wait")[0], r"(ld|st)\.global")
+                if not re.match(
+                    r"sum_parts|arrange_factors|mixing_weights_(backward|\d)", name
+                ):  # small arrays
                     self.assertRegex(entry, r"ld\.global\S*\.v4\.[bu]32")
                     self.assertNotRegex(entry, r"(ld|st)\.global\S*\.[bu]16")
 

@@ -1,26 +1,81 @@
-"""The gradient of mHC's streams, which adds what comes through the mixing, the projection and the norm."""
+"""The gradient of mHC's streams, which adds what comes through the mixing, the projection and the norm.
+
+A warp takes eight tokens, and the same few columns of each of their streams.
+"""
+
+# ruff: noqa: B023  (each lambda is called at once, as the kernel is traced)
 
 from typing import NamedTuple
 
 import tilelang.language as T
 
 from fusedlayers.backends.arguments import Streams
-from fusedlayers.backends.tilelang.block import Array, Block, divided, held
+from fusedlayers.backends.tilelang.block import WARP, Array, Block, Value, divided, held, where
+from fusedlayers.backends.tilelang.factors import Axis, Factors, arranged
 from fusedlayers.backends.tilelang.launch import Int, Kernel
-from fusedlayers.backends.tilelang.products import Operand, accumulator, entries, multiply, padded_weights
-from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, vector_length, wide
+from fusedlayers.backends.tilelang.products import (
+    EXACT_PARTS,
+    GROUP,
+    GROUPS,
+    RUN,
+    SUMMED,
+    Operand,
+    Patch,
+    add_product,
+    patch_shape,
+    split,
+)
+from fusedlayers.backends.tilelang.tiles import cdiv, vector_length, wide
 from fusedlayers.plan import Planner, Slot
 
-_THREADS = 256
-_TOKENS = 32
-_PADDING = 8  # floats after each row of the product in shared memory, which spread the rows over its banks
+_COLUMNS = GROUPS * RUN
+_RESIDENT = 3  # programs on a multiprocessor
 
 
 class _Spec(NamedTuple):
     n: int
-    shape: Shape  # of a tile of one stream
-    weights: int  # padded
-    threads: int = _THREADS
+    vector: int
+    factors: Factors
+    reads_ahead: bool  # there is room to load all inputs at the start, and so to wait for memory only once
+    threads: int = 128
+
+    @property
+    def tokens(self) -> int:
+        return self.threads // GROUP
+
+    @property
+    def weights(self) -> int:
+        return self.n * (self.n + 2)
+
+
+def _corner(thread: Value) -> tuple[Value, Value]:
+    return thread // WARP * GROUP + thread % GROUP, thread % WARP // GROUP
+
+
+def _read_rows(block: Block, spec: _Spec, memory: Array, width: int, first: Value, tokens: Value) -> Array:
+    """Each group of threads reads one token's row."""
+    values = block.registers(cdiv(width, GROUP))
+    for k in block.each(cdiv(width, GROUP)):
+        token = held(wide(T.min(first + block.thread // GROUP, tokens - 1)))
+        values[k] = memory[token * width + T.min(k * GROUP + block.thread % GROUP, width - 1)]
+    return values
+
+
+def _share_rows(block: Block, spec: _Spec, values: Array) -> Array:
+    count = int(values.buffer.shape[-1])
+    rows = block.shared(spec.tokens, count * GROUP + 1)  # an odd width spreads the rows over the banks
+    for k in block.each(count):
+        rows[block.thread // GROUP, k * GROUP + block.thread % GROUP] = values[k]
+    return rows
+
+
+def _projection(block: Block, spec: _Spec, rows: Array, step: Value) -> Operand:
+    values = block.registers(RUN)
+    for k in block.each(RUN):
+        weight = step * SUMMED + block.thread % GROUP * RUN + k
+        value = held(rows[block.thread // GROUP, T.min(weight, spec.weights)])
+        values[k] = where(weight < spec.weights, value)
+    return split(block, values, spec.factors.parts)
 
 
 @Kernel
@@ -28,7 +83,7 @@ def _streams_gradient(
     block: Block,
     spec: _Spec,
     x: Array,
-    phi: Array,
+    factors: Array,
     weights: Array,
     grad_res: Array,
     grad_layer: Array,
@@ -38,46 +93,40 @@ def _streams_gradient(
     vectors: Int,
     tiles: Int,
 ) -> None:
-    n, shape, count = spec.n, spec.shape, spec.n * (spec.n + 2)
+    n, steps, shape = spec.n, cdiv(spec.weights, SUMMED), patch_shape(2, spec.vector)
+    together = n if spec.reads_ahead else 1  # so that each input is widened once, and then forgotten
     band, across = divided(block.program, tiles)
-    tile = Tile(block, shape, tokens, vectors, band * shape.rows, across * shape.span)
+    first = held(band * spec.tokens)
+    tile = Patch(block, shape, tokens, vectors, first, across * (_COLUMNS // spec.vector), _corner)
+    own_weights = _read_rows(block, spec, weights, spec.weights, first, tokens)
+    own_projection = _read_rows(block, spec, grad_projected, spec.weights + 1, first, tokens)
     of_res, of_layer = tile.load(grad_res, stride=n * vectors, planes=n), tile.load(grad_layer)
-    values = tile.load(x, stride=n * vectors)
+    streams = block.registers(together, tile.size, dtype=x.dtype)
+    if spec.reads_ahead:
+        block.leave_room_for(_RESIDENT)
+        tile.reload(streams, x, 0, n * vectors, planes=n)
+    indices = [j * tiles + across for j in range(n)]
+    nearest_factors = spec.factors.share(block, factors, indices) if spec.reads_ahead else factors
+    mixing, projected = _share_rows(block, spec, own_weights), _share_rows(block, spec, own_projection)
+    block.synchronize()
 
-    # For a 16-bit result, tf32 is fine enough without low parts.
-    split, width = x.dtype == "float32", vectors * shape.vector
-    by_token = Tile(block, Shape(spec.threads, shape.rows, spec.weights, 1), tokens, count, tile.first_row)
-    by_column = Tile(
-        block, Shape(spec.threads, shape.columns, spec.weights, 1), width, count, across * shape.columns
-    )
-    left, right = Operand(by_token, "float32", split), Operand(by_column, "float32", split)
-    rows_of_phi = by_column.load(phi)
-    left.fill(by_token, by_token.load(grad_projected, stride=count + 1))
-    product = accumulator(block, shape.rows, shape.columns)
-    projected, total = block.shared(shape.rows, shape.columns + _PADDING), block.registers(tile.size)
-
-    for j in T.serial(n):
-        for chunk in block.each(shape.chunks):
-            token = held(wide(T.min(tile.position(chunk)[0], tokens - 1)))
-            through_norm, pre = grad_projected[token * (count + 1) + count], weights[token * count + j]
-            for lane in block.unrolled(shape.vector):
-                k = chunk * shape.vector + lane
-                total[k] = through_norm * values[k] + pre * of_layer[k]
-                for row in block.unrolled(n):
-                    total[k] += weights[token * count + (2 + row) * n + j] * of_res[row, k]
-        right.fill(by_column, rows_of_phi)
-        if j + 1 < n:
-            tile.reload(values, x, (j + 1) * vectors, n * vectors)
-            by_column.reload(rows_of_phi, phi, wide(j + 1) * width * count)
-        multiply(block, left, right, product, transpose_B=True)
-        for row, column in entries(block, product):
-            projected[row, column] = product[row, column]
-        block.synchronize()
-        for chunk in block.each(shape.chunks):
-            row, vector = tile.place(chunk)
-            for lane in block.vectorized(shape.vector):
-                total[chunk * shape.vector + lane] += projected[row, vector * shape.vector + lane]
-        tile.store(grad_x, total.__getitem__, j * vectors, n * vectors)
+    for outer in T.serial(n // together):
+        if not spec.reads_ahead:
+            tile.reload(streams, x, outer * vectors, n * vectors, planes=1)
+        total = block.zeros(together, RUN, 2, 1)
+        for row, column, inner in block.each(2, RUN, together):
+            token, j, k = tile.place(row * shape.span)[0], outer + inner, row * RUN + column
+            entry = inner, column, row, 0
+            total[entry] = projected[token, spec.weights] * streams[inner, k] + mixing[token, j] * of_layer[k]
+            for i in block.unrolled(n):
+                total[entry] += mixing[token, (2 + i) * n + j] * of_res[i, k]
+        for inner in block.unrolled(together):
+            for step in T.serial(steps):
+                index = inner if spec.reads_ahead else (outer * tiles + across) * steps + step
+                left = spec.factors.load(block, nearest_factors, index)
+                add_product(left, _projection(block, spec, projected, step), total, block, inner)
+            start = (outer + inner) * vectors
+            tile.store(grad_x, lambda e: total[inner, e % RUN, e // RUN, 0], start, n * vectors)
 
 
 def streams_gradient(
@@ -90,11 +139,15 @@ def streams_gradient(
     grad_layer: Slot,
     grad_projected: Slot,
 ) -> Slot:
-    vector = vector_length(plan, x, [grad_res, grad_layer], streams.width)
-    shape = Shape(_THREADS, _TOKENS, max(8, 32 // vector), vector)  # a thread holds one vector, or 4 elements
-    spec = _Spec(streams.n, shape, padded_weights(streams.weights))
-    tiles, grad_x = cdiv(streams.width, shape.columns), plan.empty(x.shape, x.dtype)
-    tensors = (x, phi, weights, grad_res, grad_layer, grad_projected, grad_x)
-    scalars = (streams.tokens, streams.width // vector, tiles)
-    _streams_gradient.launch(plan, cdiv(streams.tokens, _TOKENS) * tiles, spec, tensors, scalars)
+    tokens, n, width = streams
+    vector = vector_length(plan, x, [grad_res, grad_layer], width)
+    parts = EXACT_PARTS[plan.host.dtype_names[x.dtype]]  # the factors are as fine as the result
+    spec = _Spec(n, vector, Factors(parts, RUN), parts <= 2 and n <= 4 and vector == RUN)
+    axes = Axis(width, streams.weights), Axis(streams.weights, 1)
+    factors = arranged(plan, spec.factors, phi, *axes, planes=n)
+    tiles, grad_x = cdiv(width, _COLUMNS), plan.empty(x.shape, x.dtype)
+    tensors = (x, factors, weights, grad_res, grad_layer, grad_projected, grad_x)
+    _streams_gradient.launch(
+        plan, cdiv(tokens, spec.tokens) * tiles, spec, tensors, (tokens, width // vector, tiles)
+    )
     return grad_x

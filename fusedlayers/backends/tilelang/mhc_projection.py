@@ -1,150 +1,152 @@
 """mHC's thin products, `x @ phi` and the gradient of `phi`. Several programs share each sum."""
 
-from typing import Any, NamedTuple
+# ruff: noqa: B023  (each lambda is called at once, as the kernel is traced)
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import tilelang.language as T
 
 from fusedlayers.backends.arguments import Streams
 from fusedlayers.backends.tilelang.block import WARP, Array, Block, Value, divided, held
+from fusedlayers.backends.tilelang.factors import Axis, Factors, arranged
 from fusedlayers.backends.tilelang.launch import Int, Kernel
-from fusedlayers.backends.tilelang.products import Operand, accumulator, entries, multiply, padded_weights
-from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, full_vector, vector_length, wide
+from fusedlayers.backends.tilelang.products import (
+    EXACT_PARTS,
+    GROUP,
+    GROUPS,
+    RUN,
+    Operand,
+    Patch,
+    add_product,
+    add_squares,
+    patch_shape,
+    split,
+)
+from fusedlayers.backends.tilelang.tiles import cdiv, vector_length, wide
 from fusedlayers.plan import Planner, Slot
 
-_THREADS = 256
-_PROGRAMS_PER_MULTIPROCESSOR = 2
-_NARROW = 32  # the padded weights of up to four streams
+_WEIGHT_ROWS = 3  # so that one program takes all the weights of four streams
+_COLUMNS = GROUPS * _WEIGHT_ROWS
 _MAX_PARTS = 16  # the kernel that follows reads them all
 
 
 class _Spec(NamedTuple):
-    streams: Shape  # of a tile of x
-    thin: Shape  # of a tile of the other operand, which has a column for each mixing weight
-    over_tokens: bool  # the sum runs over the rows of x, rather than its columns
-    threads: int = _THREADS
+    over_tokens: bool  # which axis of `x` is summed; the other is kept
+    vector: int
+    factors: Factors
+    ragged: bool  # the last step overhangs a token's row
+    kept: int  # rows of the result for each group of threads
+    resident: int  # programs on a multiprocessor
+    threads: int = 128
+
+    @property
+    def rows(self) -> int:
+        return self.threads // GROUP * self.kept
 
 
-class _Walk(NamedTuple):
-    """A program's share of the summed axis, whose tiles are dealt to the parts in turn."""
+def _patch(block: Block, spec: _Spec, tokens: Value, vectors: Value, kept: Value, summed: Value) -> Patch:
+    """The block's values of `x` for one product, from the first index on each axis."""
+    products = spec.factors.products
+    if spec.over_tokens:
+        shape, first = patch_shape(RUN, spec.vector), (summed, kept // spec.vector)
+        return Patch(block, shape, tokens, vectors, *first, lambda t: (t % GROUP * products, t // GROUP))
+    shape, first = patch_shape(spec.kept, spec.vector), (kept, summed // spec.vector)
+    return Patch(block, shape, tokens, vectors, *first, lambda t: (t // GROUP, t % GROUP * products))
 
-    spec: _Spec
-    streams: Tile  # at the program's place on the axis that is kept
-    thin: Tile
-    part: Value
-    parts: Value
 
-    def steps(self) -> Value:
-        tiles = cdiv(self.thin.height, self.thin.shape.rows)
-        return divided(tiles - self.part + self.parts - 1, self.parts)[0]
-
-    def tiles(self, step: Value) -> tuple[Tile, Tile]:
-        index, streams = held(self.part + step * self.parts), self.streams
-        thin = self.thin.at(index * self.thin.shape.rows)
-        if self.spec.over_tokens:
-            return streams.at(thin.first_row, streams.first_vector), thin
-        return streams.at(streams.first_row, index * streams.shape.span), thin
+def _add_step(
+    spec: _Spec, patches: list[Patch], x: Array, factors: Array, index: Value, total: Array, squares: Array
+) -> None:
+    block, count = patches[0].block, len(patches)
+    rights: Iterable[Operand] = (spec.factors.load(block, factors, index * count + k) for k in range(count))
+    if not spec.over_tokens:  # with fewer values of `x` to hold, it pays to load all the factors first
+        rights = list(rights)
+    loaded = [patch.load(x) for patch in patches]
+    for patch, values, right in zip(patches, loaded, rights, strict=True):
+        left = split(block, values, EXACT_PARTS[x.dtype], spec.over_tokens)
+        add_product(left, right, total, block)  # values beyond the summed axis meet factors of zero
+        if not spec.over_tokens:
+            counts = (lambda i: patch.inside(i // spec.vector)) if spec.ragged else None
+            add_squares(left, counts, squares, block)
 
 
 @T.macro
-def _summed_product(walk: _Walk, x: Array, other: Array, other_stride: Value, squares: Array | None) -> Any:
-    """The sum of the products of the walk's tiles, each pair of which is loaded a step ahead."""
-    block, spec, steps = walk.streams.block, walk.spec, walk.steps()
-    if spec.thin.columns == _NARROW:  # wider accumulators would spill
-        block.leave_room_for(_PROGRAMS_PER_MULTIPROCESSOR)
-    first, first_thin = walk.tiles(0)
-    values, factors = first.load(x), first_thin.load(other, stride=other_stride)
-    dtype = "bfloat16" if x.dtype == "bfloat16" else "float32"
-    left = Operand(first, dtype, split=x.dtype == "float32")
-    right = Operand(first_thin, dtype, split=other.dtype == "float32")
-    kept = spec.streams.columns if spec.over_tokens else spec.streams.rows
-    product, total = accumulator(block, kept, spec.thin.columns), accumulator(block, kept, spec.thin.columns)
-    for step in T.serial(steps):
-        tile, thin = walk.tiles(step)
-        left.fill(tile, values)
-        right.fill(thin, factors)
-        if squares is not None:
-            for chunk in block.each(tile.shape.chunks):
-                squares[chunk] += tile.chunk_sum(chunk, lambda k: values[k] * values[k])
-        if step + 1 < steps:
-            following, following_thin = walk.tiles(step + 1)
-            following.reload(values, x)
-            following_thin.reload(factors, other, stride=other_stride)
-        multiply(block, left, right, product, transpose_A=spec.over_tokens)
-        for i, j in entries(block, total):  # a tensor core's own long sums drift, since it truncates
-            total[i, j] += product[i, j]
-    return total
+def _staged(block: Block, spec: _Spec, total: Array, squares: Array) -> Array:
+    """[rows, columns and the squares] in shared memory, from where neighbours can store neighbours."""
+    staged = block.shared(spec.rows, _COLUMNS + 1)
+    for i, j, k in block.each(spec.kept, 2, _WEIGHT_ROWS):
+        column = (block.thread % GROUP * 2 + j) * _WEIGHT_ROWS + k
+        staged[block.thread // GROUP * spec.kept + i, column] = total[i, j, k]
+    for i in block.each(spec.kept):
+        group = block.thread % WARP // GROUP
+        if block.thread % GROUP == group // 2:
+            even, odd = (squares[i, i % 2, j, 0] for j in range(2))
+            staged[block.thread // GROUP * spec.kept + i, _COLUMNS] = T.Select(group % 2 == 0, even, odd)
+    block.synchronize()
+    return staged
 
 
-@Kernel
-def _project_streams(
+def _thin_product(
     block: Block,
     spec: _Spec,
     x: Array,
-    phi: Array,
+    factors: Array,
     partials: Array,
     tokens: Int,
     vectors: Int,
     weights: Int,
+    bands: Int,
     parts: Int,
+    steps: Int,
 ) -> None:
-    band, part = divided(block.program, parts)
-    rows = Tile(block, spec.streams, tokens, vectors, band * spec.streams.rows)
-    thin = Tile(block, spec.thin, vectors * spec.streams.vector, weights)
-    squares = block.zeros(spec.streams.chunks)
-    total = _summed_product(_Walk(spec, rows, thin, part, parts), x, phi, weights, squares)
-    start = held((wide(part) * tokens + rows.first_row) * (weights + 1))
-    for i, j in entries(block, total):
-        if rows.first_row + i < tokens and j < weights:
-            partials[start + i * (weights + 1) + j] = total[i, j]
-    block.sum(squares, group=spec.streams.span)
-    for chunk in block.each(spec.streams.chunks):
-        row, vector = rows.place(chunk)
-        if rows.first_row + row < tokens and vector == 0:
-            partials[start + row * (weights + 1) + weights] = squares[chunk]
+    outer, weight_band = divided(block.program, cdiv(weights, _COLUMNS))
+    part, band = divided(outer, bands)
+    first_kept = held(band * spec.rows)
+    total, squares = block.zeros(spec.kept, 2, _WEIGHT_ROWS), block.zeros(spec.kept, 2, 2, 1)
+    block.leave_room_for(spec.resident)
+    for turn in T.serial(divided(steps - part + parts - 1, parts)[0]):
+        step = held(part + turn * parts)
+        starts = [step * spec.factors.summed + product * RUN for product in range(spec.factors.products)]
+        patches = [_patch(block, spec, tokens, vectors, first_kept, start) for start in starts]
+        _add_step(spec, patches, x, factors, weight_band * steps + step, total, squares)
+
+    staged, warp_rows = _staged(block, spec, total, squares), GROUPS * spec.kept
+    height = held(vectors * spec.vector if spec.over_tokens else tokens)
+    stride = weights if spec.over_tokens else weights + 1
+    for _ in block.each():  # a lane takes a column of its warp's rows
+        lane, first = held(block.thread % WARP), held(block.thread // WARP * warp_rows)
+        column = held(T.Select(lane < _COLUMNS, weight_band * _COLUMNS + lane, weights))
+        start = held((wide(part) * height + first_kept + first) * stride + column)
+        takes_squares = T.And(T.And(lane == _COLUMNS, weight_band == 0), column < stride)
+        if T.Select(lane < _COLUMNS, column < weights, takes_squares):
+            for row in T.serial(T.min(warp_rows, height - first_kept - first)):
+                partials[start + wide(row) * wide(stride)] = staged[first + row, lane]
 
 
-@Kernel
-def _phi_gradient(
-    block: Block,
-    spec: _Spec,
-    x: Array,
-    grad: Array,
-    partials: Array,
-    tokens: Int,
-    vectors: Int,
-    weights: Int,
-    parts: Int,
-) -> None:
-    band, part = divided(block.program, parts)
-    columns = Tile(block, spec.streams, tokens, vectors, 0, band * spec.streams.span)
-    walk = _Walk(spec, columns, Tile(block, spec.thin, tokens, weights), part, parts)
-    total = _summed_product(walk, x, grad, weights + 1, None)
-    depth, first = vectors * spec.streams.vector, band * spec.streams.columns
-    start = held((wide(part) * depth + first) * weights)
-    for i, j in entries(block, total):
-        if first + i < depth and j < weights:
-            partials[start + i * weights + j] = total[i, j]
+_project_streams = Kernel(_thin_product, "project_streams")
+_phi_gradient = Kernel(_thin_product, "phi_gradient")
 
 
 def _launch(plan: Planner, streams: Streams, x: Slot, other: Slot, over_tokens: bool) -> Slot:
-    depth, weights = streams.n * streams.width, padded_weights(streams.weights)
+    depth, bfloat16 = streams.n * streams.width, x.dtype == plan.dtypes["bfloat16"]
+    kept, summed = (depth, streams.tokens) if over_tokens else (streams.tokens, depth)
     vector = vector_length(plan, x, [], depth)
-    # A step reads up to 16 KB of x. Wider accumulators and shorter loads take more registers.
-    kept = 128 if weights == _NARROW and vector == full_vector(plan, x) else 64
-    summed = 64 if vector == 8 and weights <= 64 else WARP
-    rows, columns = (summed, kept) if over_tokens else (kept, summed)
-    spec = _Spec(
-        Shape(_THREADS, rows, columns // vector, vector), Shape(_THREADS, summed, weights, 1), over_tokens
-    )
+    light = bfloat16 and vector == RUN  # more parts, or more loads, take more registers
+    layout = Factors(2 if bfloat16 else 3, _WEIGHT_ROWS, products=2 if light else 1)
+    if over_tokens:
+        spec = _Spec(True, vector, layout, ragged=False, kept=RUN, resident=2)
+    else:
+        spec = _Spec(False, vector, layout, depth % layout.summed > 0, kept=4, resident=4 if light else 2)
 
-    kept_count, summed_count = (depth, streams.tokens) if over_tokens else (streams.tokens, depth)
-    bands = cdiv(kept_count, kept)
-    room = _PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors // max(1, bands)
-    parts = min(max(1, room), cdiv(summed_count, summed), _MAX_PARTS)
-    partials = plan.empty((parts, kept_count, streams.weights + (not over_tokens)), plan.float32)
-    scalars = (streams.tokens, depth // vector, streams.weights, parts)
+    factors = arranged(plan, layout, other, Axis(streams.weights, 1), Axis(summed, other.shape[-1]))
+    bands, steps = cdiv(kept, spec.rows), cdiv(summed, layout.summed)
+    tiles = bands * cdiv(streams.weights, _COLUMNS)
+    parts = min(max(1, spec.resident * plan.chip.multiprocessors // max(1, tiles)), steps, _MAX_PARTS)
+    partials = plan.empty((parts, kept, streams.weights + (not over_tokens)), plan.float32)
+    scalars = (streams.tokens, depth // vector, streams.weights, bands, parts, steps)
     kernel = _phi_gradient if over_tokens else _project_streams
-    kernel.launch(plan, bands * parts, spec, (x, other, partials), scalars)
+    kernel.launch(plan, tiles * parts, spec, (x, factors, partials), scalars)
     return partials
 
 

@@ -68,8 +68,11 @@ class BackwardRows:
         for i in row.block.each(2):
             self._next_stats[i] = self._stats[2 * wide(self._offset + row.first_row) + i]
 
-    def advance(self, row: Tile, step: Value | None) -> tuple[Array, Array]:
-        """`row` normalized, and its gradient. Starts to read the row `step` further on, if there is one."""
+    def advance(self, row: Tile, step: Value | None, prefetch: bool = False) -> tuple[Array, Array]:
+        """`row` normalized, and its gradient. Starts to read the row `step` further on, if there is one.
+
+        With `prefetch` it also asks L2 for the one after, for a kernel that has few threads.
+        """
         normalized, upstream = row.block.registers(row.size), row.block.registers(row.size)
         for i in row.each():
             normalized[i] = (self._next[0][i] - self._next_stats[0]) * self._next_stats[1]
@@ -77,6 +80,8 @@ class BackwardRows:
         if step is not None:
             with when(row.first_row + step < row.height):
                 self._read(row.at(row.first_row + step))
+                for source in self._sources if prefetch else ():
+                    row.at(row.first_row + 2 * step).prefetch(source, wide(self._offset) * row.vectors)
         return normalized, upstream
 
     def through_norm(self, row: Tile, grad: Array, normalized: Array) -> None:

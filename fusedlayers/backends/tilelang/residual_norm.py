@@ -86,7 +86,7 @@ def _residual_norm_backward(
 
     for step in T.serial(divided(rows - block.program + block.programs - 1, block.programs)[0]):
         row = first.at(held(block.program + step * block.programs))
-        normalized, grad = reader.advance(row, block.programs)
+        normalized, grad = reader.advance(row, block.programs, prefetch=True)
         for i in row.each():
             totals[0, i] += grad[i] * normalized[i]
             totals[1, i] += grad[i]

@@ -41,9 +41,9 @@ def _sum_parts(
 
 def _launch(plan: Planner, partials: Slot, targets: Sequence[Slot | None], size: int, width: int) -> None:
     """Each part holds an array of `size` for each target. `width` divides it, whatever the batch is."""
-    shape = Shape(256, 32, WARP, vector_length(plan, partials, [], width))
-    columns = len(targets) * size
-    vectors, parts = columns // shape.vector, math.prod(partials.shape) // max(1, columns)
+    columns, vector = len(targets) * size, vector_length(plan, partials, [], width)
+    vectors, parts = columns // vector, math.prod(partials.shape) // max(1, columns)
+    shape = Shape(256, 512, 4, vector) if size == width else Shape(256, 16, WARP, vector)
     tensors = [partials, *targets, None, None][:4]
     _sum_parts.launch(plan, cdiv(vectors, shape.span), shape, tensors, (parts, vectors, size))
 

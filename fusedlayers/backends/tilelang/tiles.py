@@ -93,6 +93,10 @@ class Tile:
         row, vector = self.place(chunk)
         return self.first_row + row, self.first_vector + vector
 
+    def _nearest(self, chunk: Value) -> tuple[Value, Value]:
+        row, vector = self.position(chunk)
+        return T.min(row, self.height - 1), T.min(vector, self.vectors - 1)
+
     def inside(self, chunk: Value) -> Value:
         row, vector = self.position(chunk)
         return (
@@ -136,12 +140,18 @@ class Tile:
     ) -> None:
         length = self.shape.vector
         for plane, chunk in self.block.each(planes or 1, self.shape.chunks):
-            row, vector = self.position(chunk)
-            row, vector = T.min(row, self.height - 1), T.min(vector, self.vectors - 1)
+            row, vector = self._nearest(chunk)
             address = self._address(row, vector + plane * self.vectors, start, stride)
             with self._lanes(memory) as lane:
                 index = (*[plane] * bool(planes), chunk * length + lane)
                 T.buffer_store(values.buffer, memory.buffer[address + lane], values.indices(index))
+
+    def prefetch(self, memory: Array, start: Value) -> None:
+        """Start moving the tile to L2, which takes no registers."""
+        if self.block.on_gpu:
+            for chunk in self.block.each(self.shape.chunks):
+                address = self._address(*self._nearest(chunk), start, None)
+                T.evaluate(T.call_extern("handle", "prefetch_to_l2", T.address_of(memory.buffer[address])))
 
     def store(
         self, memory: Array, element: Callable[[Value], Value], start: Value = 0, stride: Value | None = None
