@@ -179,4 +179,9 @@ class _Function(paddle.autograd.PyLayer):
                 shape := request.shapes[index]
             ):  # Paddle would accept it
                 raise RuntimeError(f"{request.name(index)} has shape {shape}, but its gradient {found.shape}")
-        return [found for found in grads if found is not None]
+        # Paddle adds to a gradient in place, so the terms of a sum cannot share one.
+        results: list[Tensor] = []
+        for found in grads:
+            if found is not None:
+                results.append(found.clone() if any(found is other for other in results) else found)
+        return results

@@ -298,11 +298,12 @@ def _backward_op(
     flags = tuple(index in wanted for index in range(len(linked)))
     found = _backward(request.host, chain, kept, grads, flags)
     # A custom op's results may share no memory, but parts of a joined weight are views of one gradient,
-    # and a residual's gradient is the one that came in.
-    return [
-        grad.clone() if grad is grads[0] or grad.untyped_storage().nbytes() > grad.nbytes else grad
-        for grad in map(found.__getitem__, wanted)
-    ]
+    # and the terms of a sum have the same one.
+    results = [grads[0]]
+    for grad in map(found.__getitem__, wanted):
+        shared = any(grad is other for other in results) or grad.untyped_storage().nbytes() > grad.nbytes
+        results.append(grad.clone() if shared else grad)
+    return results[1:]
 
 
 @_backward_op.register_fake

@@ -78,11 +78,13 @@ class ResidualNorm(Op):
 
     def backward(self, grad_out: Slot, saved: ResidualNormSaved, wanted: Collection[str]) -> Grads:
         plan, inputs = self.plan, self.inputs
-        grads: Grads = {
-            name: plan.empty(slot.shape, slot.dtype)
-            for name, slot in (("x", inputs.x), ("residual", inputs.residual))
-            if name in wanted
-        }
+        x, residual = inputs.x, inputs.residual
+        grad_summed = plan.empty(x.shape, residual.dtype) if "residual" in wanted else None
+        shared = (
+            grad_summed and not self.options.dropout and x.dtype == residual.dtype
+        )  # as for `x + residual`
+        grad_branch = plan.empty(x.shape, x.dtype) if "x" in wanted and not shared else None
+        grads: Grads = {"x": grad_branch or grad_summed, "residual": grad_summed}
         vectors = [getattr(inputs, name) if name in wanted else None for name in _VECTORS]
         partials = self.kernels.norm_backward(
             plan,
@@ -94,8 +96,8 @@ class ResidualNorm(Op):
             stats=saved.stats,
             rate=self.options.dropout,
             seed=inputs.seed,
-            grad_summed=grads.get("residual"),
-            grad_branch=grads.get("x"),
+            grad_summed=grad_summed,
+            grad_branch=grad_branch,
         )
         if partials is not None:
             grads.update(zip(_VECTORS, self.kernels.finish_sums(plan, partials, vectors), strict=True))

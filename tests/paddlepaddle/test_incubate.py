@@ -166,6 +166,16 @@ class SmallerLayersTest(PaddleTest):
         with use_backend("portable"):
             self.assert_close(exact_results(fused, inputs), exact, tolerance=1e-12)
 
+    def test_residual_norm_accumulates_the_gradients_of_its_two_inputs_apart(self):
+        layer = randomized(fused_nn.FusedBiasDropoutResidualLayerNorm(40, 0.0))
+        x, residual = (random_tensor(5, 40, seed=seed, trainable=True) for seed in (1, 2))
+        with self.on_triton():
+            layer(x, residual).sum().backward()
+            once = x.grad.numpy().copy()
+            layer(x, residual).sum().backward()
+        for tensor in (x, residual):
+            np.testing.assert_array_equal(tensor.grad.numpy(), 2 * once)
+
     def test_residual_norm_drops_the_same_elements_both_ways(self):
         layer = randomized(fused_nn.FusedBiasDropoutResidualLayerNorm(64, 0.25))
         inputs = {"x": random_tensor(50, 64, trainable=True), "residual": random_tensor(50, 64, seed=5)}
