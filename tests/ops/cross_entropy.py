@@ -65,6 +65,11 @@ class CrossEntropySuite(OpSuite):
             with self.subTest(label):
                 self.check(arguments(7, 27, **options))
 
+    def test_options_on_rows_that_several_programs_share(self):
+        for label, options in option_grid(self.smoothing_and_ignoring, "none", 8301):
+            with self.subTest(label):
+                self.check(arguments(5, 8301, **options))
+
     def test_int32_labels(self):
         given = arguments(7, 27)
         for backend in (self.backend, "portable"):

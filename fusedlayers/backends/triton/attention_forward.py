@@ -6,7 +6,6 @@ import triton.language as tl
 from fusedlayers.backends.arguments import Attention
 from fusedlayers.backends.triton.attention_scores import (
     KEY,
-    LOG2_E,
     MINUS_INFINITY,
     QUERY,
     VALUE,
@@ -23,7 +22,7 @@ from fusedlayers.backends.triton.attention_scores import (
 )
 from fusedlayers.backends.triton.attention_spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, cdiv
-from fusedlayers.backends.triton.tiles import dot
+from fusedlayers.backends.triton.tiles import LOG2_E, dot
 from fusedlayers.plan import Planner, Slot
 
 

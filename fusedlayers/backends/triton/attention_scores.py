@@ -11,9 +11,8 @@ import triton.language as tl
 
 from fusedlayers.backends import arguments
 from fusedlayers.backends.triton.dropout import ATTENTION_SITE, drop, dropout_factors, dropout_keys
-from fusedlayers.backends.triton.tiles import load_tile, store_column_sums, store_tile
+from fusedlayers.backends.triton.tiles import LOG2_E, load_tile, store_column_sums, store_tile
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
 KEY_TILE = tl.constexpr(arguments.KEY_TILE)
 QUERY, KEY, VALUE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

@@ -1,4 +1,4 @@
-"""Cross entropy and its gradient, one program for each row of logits.
+"""Cross entropy and its gradient. A program takes a row of logits, or in backward one tile of it.
 
 With label y, class weights w, smoothing s and V classes, a row's target is (1 - s) * w[y] at y, plus
 s / V times a weight at every class. Its gradient is the softmax times that target's mass, less the target.
@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fusedlayers.backends.arguments import Chunk, Targets
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
+from fusedlayers.backends.triton.tiles import LOG2_E
 from fusedlayers.plan import Planner, Slot
 
 # A product over a chunk's rows reads whole tiles of this many, so a last, partial one is filled with zeros.
@@ -24,23 +25,31 @@ class _LossSpec(Spec):
     classes: int
     stride: int
     lanes: int  # a tile is this many groups of eight logits
+    pieces: int  # programs for each row
+    alignment: int  # in logits, of a row's first group
     smooths: bool
     smooths_per_class: bool
     upstream_per_row: bool
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)  # `tl.exp` spends three more instructions on subnormal results
+
+
+@triton.jit
 def _split_row(start: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """Rows such as BERT's 30522 start off the 16-byte grid, where wide loads cannot go.
 
-    So a row is whole groups of eight from an aligned offset, plus up to seven columns at each edge.
+    So a row is whole groups of eight from an aligned offset, plus the columns left at each edge.
     """
-    aligned = (start + 7) // 8 * 8
+    step: tl.constexpr = spec.alignment
+    aligned = (start + (step - 1)) // step * step
     head = tl.minimum(aligned - start, spec.classes).to(tl.int32)
     groups = (spec.classes - head) // 8
-    index = tl.arange(0, 16)[None, :]
-    edge = tl.where(index < 8, index, head + 8 * groups + index - 8)
-    return aligned, head, groups, edge, tl.where(index < 8, index < head, edge < spec.classes)
+    index = tl.arange(0, 2 * step)[None, :]
+    edge = tl.where(index < step, index, head + 8 * groups + index - step)
+    return aligned, head, groups, edge, tl.where(index < step, index < head, edge < spec.classes)
 
 
 @triton.jit
@@ -73,7 +82,7 @@ def _measure(
         offset, inside = _body_tile(first, groups, spec)
         x = tl.load(logits + aligned + offset, inside, other=float("-inf")).to(tl.float32)
         higher = tl.maximum(peaks, tl.max(x, 1))
-        totals = totals * tl.exp(peaks - higher) + tl.sum(tl.exp(x - higher[:, None]), 1)
+        totals = totals * _exp(peaks - higher) + tl.sum(_exp(x - higher[:, None]), 1)
         peaks = higher
         if spec.smooths:
             weights = _class_weights(weight, head + offset, inside, spec)
@@ -105,15 +114,16 @@ def _write_gradient(
     wanted = tl.where(column == label, at_label, 0.0)
     if spec.smooths:
         wanted += spread * _class_weights(weight, column, inside, spec)
-    grad = (tl.exp(x - peak) * softmax_scale - wanted) * factor
+    grad = (_exp(x - peak) * softmax_scale - wanted) * factor
     tl.store(target, grad.to(target.dtype.element_ty), inside)
 
 
 @triton.jit
-def _write_zeros(grad: tl.tensor, start: tl.tensor, spec: tl.constexpr) -> None:
+def _write_zeros(grad: tl.tensor, start: tl.tensor, piece: tl.tensor, spec: tl.constexpr) -> None:
     aligned, _head, groups, edge, on_edge = _split_row(start, spec)
-    tl.store(grad + start + edge, 0.0, on_edge)
-    for first in range(0, groups, spec.lanes):
+    if piece == 0:
+        tl.store(grad + start + edge, 0.0, on_edge)
+    for first in range(piece * spec.lanes, groups, spec.pieces * spec.lanes):
         offset, inside = _body_tile(first, groups, spec)
         tl.store(grad + aligned + offset, 0.0, inside)
 
@@ -137,7 +147,9 @@ def _cross_entropy_kernel(
     first_of_chunk: tl.int32,
     spec: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, piece = (tl.program_id(0) // spec.pieces).to(tl.int64), tl.program_id(0) % spec.pieces
+    if grad is None:  # from the last row, so that backward finds its first ones in L2
+        row = tl.num_programs(0) - 1 - row
     start = row * spec.stride
     if order is not None:
         count = tl.load(live)
@@ -152,7 +164,7 @@ def _cross_entropy_kernel(
         if losses is not None and order is None:
             tl.store(losses + row, 0.0)
         if grad is not None:
-            _write_zeros(grad, start, spec)
+            _write_zeros(grad, start, piece, spec)
         return
 
     known = (wide_label >= 0) & (wide_label < spec.classes)
@@ -191,8 +203,9 @@ def _cross_entropy_kernel(
             factor /= tl.load(divisor).to(tl.float32)
         facts = (label, peak, softmax_scale, at_label, spread, factor)
         aligned, head, groups, edge, on_edge = _split_row(start, spec)
-        _write_gradient(logits + start + edge, grad + start + edge, weight, edge, on_edge, facts, spec)
-        for first in range(0, groups, spec.lanes):
+        if piece == 0:
+            _write_gradient(logits + start + edge, grad + start + edge, weight, edge, on_edge, facts, spec)
+        for first in range(piece * spec.lanes, groups, spec.pieces * spec.lanes):
             offset, inside = _body_tile(first, groups, spec)
             source, target = logits + aligned + offset, grad + aligned + offset
             _write_gradient(source, target, weight, head + offset, inside, facts, spec)
@@ -217,20 +230,28 @@ def score_rows(
     `grad` may be `logits` itself. With the `known_stats` of an earlier call, each row is read only once.
     With a `chunk`, `logits` holds that chunk's rows; labels, losses and `upstream` stay those of all rows.
     """
-    # Large programs keep few rows in flight, so a row that is read twice comes from L2 the second time.
-    lanes = min(128 if grad is None else 1024, max(32, next_power_of_2(cdiv(classes, 8))))
+    if known_stats:
+        most_lanes, lanes_per_warp, alignment = 512, 128, 64  # two programs then share no cache line
+    elif grad is None:
+        most_lanes, lanes_per_warp, alignment = 256, 64, 64
+    else:  # large programs keep few rows in flight, so a row comes from L2 the second time
+        most_lanes, lanes_per_warp, alignment = 1024, 64, 8
+    lanes = min(most_lanes, max(32, next_power_of_2(cdiv(classes, 8))))
+    pieces = cdiv(classes, 8 * lanes) if known_stats else 1
     spec = _LossSpec(
         classes,
         logits.shape[-1],
         lanes,
+        pieces,
+        alignment,
         smooths=targets.smoothing > 0,
         smooths_per_class=targets.smooths_per_class and targets.class_weight is not None,
         upstream_per_row=upstream is not None and upstream.shape != (),
-        warps=min(16, max(1, lanes // 64)),
+        warps=max(1, lanes // lanes_per_warp),
     )
     order, first, live = chunk or (None, 0, None)
     given = (logits, targets.labels, targets.class_weight, order, live, known_stats, upstream, divisor)
     scalars = (*targets.ignored, targets.smoothing, first)
     _cross_entropy_kernel.launch(
-        plan, math.prod(logits.shape[:-1]), (*given, losses, stats, grad), scalars, spec
+        plan, math.prod(logits.shape[:-1]) * pieces, (*given, losses, stats, grad), scalars, spec
     )

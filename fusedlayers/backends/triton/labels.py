@@ -92,7 +92,7 @@ def reduce_losses(
 ) -> Slot | None:
     """Write the sum of the fp32 `losses` to `out`, or their `mean`, whose divisor is then returned."""
     n_valid, counts_ignored, empty_is_zero = mean or (None, False, False)
-    spec = _LabelSpec(counts_ignored=counts_ignored, empty_is_zero=empty_is_zero, warps=8)
+    spec = _LabelSpec(counts_ignored=counts_ignored, empty_is_zero=empty_is_zero, block=8192, warps=16)
     divisor = mean and plan.empty((), plan.float32)
     tensors = (losses, targets.labels, targets.class_weight, n_valid, out, divisor)
     _reduce_losses_kernel.launch(plan, 1, tensors, (math.prod(losses.shape), classes, *targets.ignored), spec)

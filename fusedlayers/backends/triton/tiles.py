@@ -5,6 +5,8 @@ import triton.language as tl
 
 from fusedlayers.plan import Planner
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def _pointers_and_bounds(
