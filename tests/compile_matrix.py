@@ -6,6 +6,7 @@ Run as `python -m tests.compile_matrix sm_90 [case ...]`, with FUSEDLAYERS_TEST_
 import functools
 import json
 import math
+import re
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -144,10 +145,32 @@ def compile_case(chip, case):
     return compiled
 
 
+def early_refills(code, stages):
+    """Buffers of a pipelined loop that are refilled while Hopper's tensor cores may still read them.
+
+    A product that outlasts its step needs a buffer for every stage. Triton leaves one out if the loop also
+    loads that operand into registers.
+    """
+    found = []
+    for function in code.split("tt.func ")[1:]:
+        short = re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", function)
+        waits = re.findall(r"warp_group_dot_wait (.*) \{pendings = [1-9]", function)
+        in_flight = set(re.findall(r"%\w+", " ".join(waits)))
+        for ring in (name for name, count in short if int(count) < stages):
+            views = set(re.findall(rf"(%\w+) = ttg.memdesc_index {ring}\[", function))
+            views |= {
+                new for new, old in re.findall(r"(%\w+) = ttg.memdesc_trans (%\w+)", function) if old in views
+            }
+            if views & in_flight and views & set(re.findall(r"ttg.local_load (%\w+)", function)):
+                found.append(ring)
+    return found
+
+
 if __name__ == "__main__":
     for name in sys.argv[2:] or CASES:
         for kernel in compile_case(CHIPS[sys.argv[1]][0], CASES[name]):
             code = kernel.asm["ttgir"]
             open_barriers = code.count("ttng.init_barrier") - code.count("ttng.inval_barrier")
             facts = {"shared": kernel.metadata.shared, "open_barriers": open_barriers}
+            facts["early_refills"] = early_refills(code, kernel.metadata.num_stages)
             print(json.dumps({"case": name, "kernel": kernel.name} | facts), flush=True)

@@ -18,3 +18,4 @@ class CompileMatrixTest(unittest.TestCase):
         self.assertEqual([kernel for kernel in kernels if kernel["shared"] > CHIPS[chip][1]], [])
         # A barrier that is never invalidated may share its memory with a buffer.
         self.assertEqual([kernel for kernel in kernels if kernel["open_barriers"]], [])
+        self.assertEqual([kernel for kernel in kernels if kernel["early_refills"]], [])

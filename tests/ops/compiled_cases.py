@@ -53,6 +53,7 @@ OP_CASES = {
     "smoothed_loss": (losses, "float32", 1000, 0.1),
     "linear_loss": (linear_loss, "bfloat16", True),
     "mhc": (mhc, "bfloat16", 4, 2560, "deepseek"),
+    "mhc_8_streams": (mhc, "float16", 8, 512, "deepseek"),
     "mhc_3_streams": (mhc, "float32", 3, 1000, "tileops"),
 }
 

@@ -21,13 +21,13 @@ from fusedlayers.backends.triton.linear import (
     linear_added_to,
     weight_gradient,
 )
+from fusedlayers.backends.triton.mhc_gradient import streams_gradient
 from fusedlayers.backends.triton.mhc_projection import phi_gradient, project_streams
 from fusedlayers.backends.triton.mhc_streams import (
     add_to_streams,
     add_to_streams_backward,
     mix_streams,
     mixing_weights_gradient,
-    streams_gradient,
 )
 from fusedlayers.backends.triton.mhc_weights import mixing_weights, mixing_weights_backward
 from fusedlayers.backends.triton.norm import norm_backward, norm_forward

@@ -1,4 +1,4 @@
-"""mHC's passes over the streams: mixing them, adding the layer's output, and the backward of both."""
+"""mHC's passes over the streams: mixing them, adding the layer's output, and their weights' gradients."""
 
 from dataclasses import dataclass
 
@@ -16,11 +16,9 @@ class _StreamSpec(Spec):
     n: int
     width: int
     weights: int
-    block_rows: int  # streams of one token, or else tokens, or streams of several tokens
+    block_rows: int  # streams of one token, or streams of several tokens
     block_columns: int
-    block_weights: int = 0
     precision: str = "ieee"
-    step_rows: int = 0
 
 
 @triton.jit
@@ -57,10 +55,15 @@ def _mix(
     mine = weights + token * spec.weights
     mixed = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     merged = tl.zeros((1, spec.block_columns), tl.float32)
+    streams: tl.tuple = ()  # loaded ahead, or the compiler would wait for memory twice
+    factors: tl.tuple = ()
     for j in tl.static_range(spec.n):
-        stream = _load_row(x, token * spec.n + j, column, spec)
-        mixed += _load_factors(mine + 2 * spec.n + j, spec.n, spec) * stream
-        merged += tl.load(mine + j) * stream
+        streams += (_load_row(x, token * spec.n + j, column, spec),)
+    for j in tl.static_range(spec.n):
+        factors += (_load_factors(mine + 2 * spec.n + j, spec.n, spec),)
+    for j in tl.static_range(spec.n):
+        mixed += factors[j] * streams[j]
+        merged += tl.load(mine + j) * streams[j]
     return mixed, merged
 
 
@@ -85,11 +88,12 @@ def _add_kernel(
     spec: tl.constexpr,
 ) -> None:
     token, column = _token_and_column(spec)
+    added, post = _load_row(layer_out, token, column, spec), _load_factors(h_post + token * spec.n, 1, spec)
     if weights is None:
         total = _load_streams(x_res, token, column, spec)
     else:  # rounded as if they had been stored
         total = _mix(x_res, weights, token, column, spec)[0].to(out.dtype.element_ty).to(tl.float32)
-    total += _load_factors(h_post + token * spec.n, 1, spec) * _load_row(layer_out, token, column, spec)
+    total += post * added
     store_tile(out + token * (spec.n * spec.width), 0, column, spec.n, spec.width, spec.width, total)
 
 
@@ -164,70 +168,6 @@ def _weights_gradient_kernel(
     tl.store(target, tl.sum(own, 0)[None, :], token < count)
 
 
-@triton.jit
-def _load_band(
-    base: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    tokens: tl.tensor,
-    stride: tl.constexpr,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    return load_tile(base, row, column, tokens, spec.width, stride, spec.step_rows, spec.block_columns).to(
-        tl.float32
-    )
-
-
-@Kernel
-def _streams_gradient_kernel(
-    x: tl.tensor,
-    phi: tl.tensor,
-    weights: tl.tensor,
-    grad_res: tl.tensor,
-    grad_layer: tl.tensor,
-    grad_projected: tl.tensor,
-    grad_x: tl.tensor,
-    tokens: tl.int32,
-    spec: tl.constexpr,
-) -> None:
-    depth: tl.constexpr = spec.n * spec.width
-    band, column = _token_and_column(spec)
-    first = band * spec.block_rows
-    projection = load_tile(
-        grad_projected, first, 0, tokens, spec.weights, spec.weights + 1, spec.block_rows, spec.block_weights
-    )
-    # The product waits in the result, and so in L2. Kept in registers, it would pull every other tile
-    # through shared memory into the tensor cores' layout.
-    for j in tl.static_range(spec.n):
-        start = phi + j * spec.width * spec.weights
-        rows_of_phi = load_tile(
-            start, column, 0, spec.width, spec.weights, spec.weights, spec.block_columns, spec.block_weights
-        )
-        product = dot(projection, rows_of_phi.to(tl.float32).T, None, spec)
-        store_tile(grad_x + j * spec.width, first, column, tokens, spec.width, depth, product)
-    tl.debug_barrier()
-
-    for step in range(0, spec.block_rows, spec.step_rows):
-        row = first + step
-        token = row + tl.arange(0, spec.step_rows)[:, None]
-        mine, exists = weights + token * spec.weights, token < tokens
-        through_norm = tl.load(grad_projected + token * (spec.weights + 1) + spec.weights, exists, other=0.0)
-        merged = _load_band(grad_layer, row, column, tokens, spec.width, spec)
-        mixed: tl.tuple = ()
-        totals: tl.tuple = ()  # all loaded before the first store, which later loads would wait for
-        for i in tl.static_range(spec.n):
-            mixed += (_load_band(grad_res + i * spec.width, row, column, tokens, depth, spec),)
-        for j in tl.static_range(spec.n):
-            total = _load_band(grad_x + j * spec.width, row, column, tokens, depth, spec)
-            total += through_norm * _load_band(x + j * spec.width, row, column, tokens, depth, spec)
-            total += tl.load(mine + j, exists, other=0.0) * merged
-            for i in tl.static_range(spec.n):
-                total += tl.load(mine + (2 + i) * spec.n + j, exists, other=0.0) * mixed[i]
-            totals += (total,)
-        for j in tl.static_range(spec.n):
-            store_tile(grad_x + j * spec.width, row, column, tokens, spec.width, depth, totals[j])
-
-
 def _token_spec(streams: Streams) -> tuple[_StreamSpec, int]:
     """For programs that take one token, and how many tiles span its width."""
     _, n, width = streams
@@ -275,36 +215,10 @@ def mixing_weights_gradient(
 ) -> Slot:
     """The gradient of the `weights` that `mix_streams` read. The columns of `h_post` are left unwritten."""
     tokens, n, width = streams
-    columns = 64 if x.dtype == plan.float32 else 128
+    columns = 64 if x.dtype == plan.float32 else 256
     precision = dot_precision(plan, x.dtype)
-    spec = _StreamSpec(n, width, streams.weights, 32, columns, precision=precision, warps=4, stages=3)
+    spec = _StreamSpec(n, width, streams.weights, 32, columns, precision=precision, warps=4, stages=2)
     grad_weights = plan.empty((tokens, streams.weights), plan.float32)
     tensors = (x, grad_res, grad_layer, grad_weights)
     _weights_gradient_kernel.launch(plan, cdiv(tokens, spec.block_rows // n), tensors, (tokens,), spec)
     return grad_weights
-
-
-def streams_gradient(
-    plan: Planner,
-    streams: Streams,
-    x: Slot,
-    phi: Slot,
-    weights: Slot,
-    grad_res: Slot,
-    grad_layer: Slot,
-    grad_projected: Slot,
-) -> Slot:
-    """The gradient of `x`: through the mixing, the projection and the norm."""
-    tokens, n, width = streams
-    precision = dot_precision(plan, plan.float32)
-    if x.dtype != plan.float32 and precision == "tf32x3":
-        precision = "tf32"  # as fine as the result's dtype
-    block_weights = max(16, next_power_of_2(streams.weights))
-    rows, columns, step_rows, warps = 32, 64, 16, 4
-    spec = _StreamSpec(
-        n, width, streams.weights, rows, columns, block_weights, precision, step_rows, warps=warps
-    )
-    grad_x = plan.empty(x.shape, x.dtype)
-    tensors = (x, phi, weights, grad_res, grad_layer, grad_projected, grad_x)
-    _streams_gradient_kernel.launch(plan, cdiv(tokens, rows) * cdiv(width, columns), tensors, (tokens,), spec)
-    return grad_x
