@@ -64,6 +64,10 @@ class Host(ABC):
         """A tensor that starts `offset` bytes into `bundle`. Only a bridge that asks for bundles needs it."""
         raise NotImplementedError
 
+    def layouts(self, tensors: Sequence[Tensor]) -> tuple[tuple[Sequence[int], DType], ...]:
+        """Each tensor's shape and dtype, in a form that can be hashed."""
+        return tuple([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+
     @abstractmethod
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         """In elements."""

@@ -244,10 +244,21 @@ class Planner:
 
 @functools.lru_cache(maxsize=1024)
 def make_plan(
-    host: Host, program: Program, arguments: tuple[Hashable, ...], allows_tf32: bool, *layouts: tuple | None
+    host: Host,
+    program: Program,
+    arguments: tuple[Hashable, ...],
+    allows_tf32: bool,
+    aligned: tuple[bool | None, ...],  # None for an absent input
+    layouts: tuple[tuple[Sequence[int], DType], ...],  # of the others
+    strides: tuple[tuple[int, tuple[int, ...]], ...],  # by index
 ) -> Plan:
-    planner = Planner(host, len(layouts), allows_tf32)
-    slots = [None if layout is None else Slot(place, *layout) for place, layout in enumerate(layouts, 1)]
+    planner, slots = Planner(host, len(aligned), allows_tf32), []
+    remaining, strides_at = iter(layouts), dict(strides)
+    for index, flag in enumerate(aligned):
+        shape, dtype = ((), None) if flag is None else next(remaining)
+        slots.append(
+            None if flag is None else Slot(index + 1, tuple(shape), dtype, flag, strides_at.get(index, ()))
+        )
     return planner.finish(program(planner, slots, *arguments))
 
 
@@ -260,14 +271,10 @@ def plan_for(
 ) -> tuple[Plan, list[Any]]:
     """The plan for `inputs`, and their addresses. They are contiguous but for those at `strided`."""
     addresses: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in inputs]
-    layouts: list[Any] = [
-        None if tensor is None else (tuple(tensor.shape), tensor.dtype, not address & 15)
-        for tensor, address in zip(inputs, addresses, strict=True)
-    ]
-    for index in strided:
-        if layouts[index] is not None:
-            layouts[index] += (host.strides(inputs[index]),)
-    return make_plan(host, program, arguments, host.allows_tf32(), *layouts), addresses
+    aligned = tuple([None if address is None else not address & 15 for address in addresses])
+    layouts = host.layouts([tensor for tensor in inputs if tensor is not None])
+    strides = tuple([(index, host.strides(inputs[index])) for index in strided if inputs[index] is not None])
+    return make_plan(host, program, arguments, host.allows_tf32(), aligned, layouts, strides), addresses
 
 
 def execute(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from fusedlayers.host import CPU, FLOAT_DTYPES, Chip, Host
 DTYPES = {name: getattr(torch, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PLAIN_TYPES = (torch.nn.Parameter, Tensor)  # a subclass need not keep its values at `data_ptr()`
+_LAYOUT = operator.attrgetter("shape", "dtype")
 
 
 def _chip(device: torch.device) -> Chip:
@@ -62,10 +64,18 @@ class TorchHost(Host):
         return tensor.narrow(axis, start, size).contiguous()
 
     def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
-        return super().split(tensor, parts, axis) if axis else tensor.chunk(parts)
+        if axis:
+            return super().split(tensor, parts, axis)
+        # Inductor's view, which skips the dispatcher. Its offset is relative to the tensor's.
+        view, (rows, columns) = torch._C._dynamo.guards._reinterpret_tensor, tensor.shape  # type: ignore[attr-defined]
+        rows //= parts
+        return [view(tensor, (rows, columns), (columns, 1), part * rows * columns) for part in range(parts)]
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, bundle: Tensor) -> Tensor:
         return bundle.view(dtype).narrow(0, offset // dtype.itemsize, math.prod(shape)).view(shape)
+
+    def layouts(self, tensors: Sequence[Tensor]) -> tuple[tuple[Sequence[int], torch.dtype], ...]:
+        return tuple(map(_LAYOUT, tensors))
 
     def strides(self, tensor: Tensor) -> tuple[int, ...]:
         return tensor.stride()
