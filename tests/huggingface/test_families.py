@@ -32,7 +32,7 @@ each_family = for_each(**{family: family for family in FAMILIES})
 class FamilyTest(HuggingFaceTest):
     @each_family
     def test_padded(self, family):
-        self.assert_model_matches(stock_model(family), model_inputs(family))
+        self.assert_model_matches(stock_model(family), with_other_tokens(model_inputs(family), 8))
 
     @for_each(**{family: family for family in TEXT_FAMILIES})
     def test_skip_padding(self, family):
