@@ -14,7 +14,7 @@ from benchmarks import report, timing
 from benchmarks.op_workloads import ON_TILELANG, OP_CELLS, OpWorkload
 from benchmarks.workloads import DTYPE, Variant
 from fusedlayers.backends.tilelang.launch import Kernel
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 _CALLS = 20
 _SMALL = 2**25  # bytes; below this, a kernel's time is mostly latency

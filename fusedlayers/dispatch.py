@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fusedlayers.backends.nki import limits as nki_limits
 from fusedlayers.backends.tilelang import limits as tilelang_limits
-from fusedlayers.host import Chip
+from fusedlayers.runtime.host import Chip
 
 AUTO = "auto"
 PORTABLE = "portable"

@@ -1,6 +1,6 @@
 """Fused layers for PaddlePaddle."""
 
-from fusedlayers.adapters import missing_framework
+from fusedlayers.adapter.optional_framework import missing_framework
 from fusedlayers_paddle.version import why_paddle_is_unusable
 
 __all__ = [

@@ -12,7 +12,7 @@ if problem := why_paddle_is_unusable():
 import paddle
 from paddle import Tensor, nn
 
-from fusedlayers.self_check import Arrays, SelfCheck
+from fusedlayers.adapter.self_check import Arrays, SelfCheck
 from fusedlayers_paddle import patch_model
 
 

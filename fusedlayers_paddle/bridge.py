@@ -11,7 +11,6 @@ from paddle.jit.marker import force_dynamic
 
 from fusedlayers import dispatch
 from fusedlayers.dispatch import PORTABLE, Call
-from fusedlayers.host import CPU
 from fusedlayers.ops.chain import (
     Chain,
     Move,
@@ -26,6 +25,7 @@ from fusedlayers.ops.chain import (
     run_forward,
 )
 from fusedlayers.ops.op import OPS, Op
+from fusedlayers.runtime.host import CPU
 from fusedlayers_paddle.host import PaddleHost, contiguous, host_for
 from fusedlayers_paddle.precision import autocast_off
 

@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from fusedlayers.layer import run_layer
-from fusedlayers.packing import check_skip_padding
+from fusedlayers.encoder.layer import run_layer
+from fusedlayers.encoder.padding import check_skip_padding
 from fusedlayers_paddle import bridge
 from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
 from fusedlayers_paddle.framework import PADDLE, plan_packing

@@ -6,13 +6,13 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn.layer.transformer import _convert_attention_mask
 
+from fusedlayers.adapter.modules import copy_sharing_tensors
 from fusedlayers.checkpoints import INCUBATE
-from fusedlayers.layer import LayerBlock, run_layer
-from fusedlayers.modules import copy_sharing_tensors
+from fusedlayers.encoder.layer import LayerBlock, run_layer
+from fusedlayers.encoder.padding import Packing, check_skip_padding
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
-from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_paddle import bridge
 from fusedlayers_paddle.checkpoints import load_checkpoint
 from fusedlayers_paddle.children import activation_name, dropout_rate, first_change

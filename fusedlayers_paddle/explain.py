@@ -5,7 +5,7 @@ from typing import Any
 from paddle import nn
 from paddle.incubate import nn as incubate
 
-from fusedlayers.explanation import Explanation, explain_run
+from fusedlayers.adapter.explanation import Explanation, explain_run
 from fusedlayers_paddle import functional
 from fusedlayers_paddle.layer_inputs import check_model
 

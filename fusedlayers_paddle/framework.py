@@ -8,13 +8,13 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fusedlayers import packing
-from fusedlayers.framework import Framework
-from fusedlayers.host import DType
+from fusedlayers.adapter.framework import Framework
+from fusedlayers.encoder import padding as packing
+from fusedlayers.encoder.padding import Packing
 from fusedlayers.ops.op import Op
 from fusedlayers.ops.packing import plan_index
-from fusedlayers.packing import Packing
-from fusedlayers.plan import execute
+from fusedlayers.runtime.host import DType
+from fusedlayers.runtime.planner import execute
 from fusedlayers_paddle import bridge
 from fusedlayers_paddle.host import DTYPE_NAMES, contiguous, host_for
 from fusedlayers_paddle.layer_inputs import core_masks, widens_batch

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 import paddle
 from paddle import Tensor, _C_ops
 
-from fusedlayers.host import CPU, FLOAT_DTYPES, Chip, DType, Host
+from fusedlayers.runtime.host import CPU, FLOAT_DTYPES, Chip, DType, Host
 
 DTYPES = {name: getattr(paddle, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import paddle
 from paddle import Tensor, nn
 
-from fusedlayers.host import FLOAT_DTYPES
+from fusedlayers.runtime.host import FLOAT_DTYPES
 from fusedlayers_paddle.host import DTYPE_NAMES
 from fusedlayers_paddle.precision import autocast_off
 

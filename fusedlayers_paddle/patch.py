@@ -4,7 +4,7 @@ import warnings
 
 from paddle import nn
 
-from fusedlayers.packing import check_skip_padding
+from fusedlayers.encoder.padding import check_skip_padding
 from fusedlayers_paddle.encoder import FusedTransformerEncoder
 from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
 from fusedlayers_paddle.layer_inputs import check_model

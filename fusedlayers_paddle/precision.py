@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import _dygraph_tracer
 
-from fusedlayers.host import FLOAT_DTYPES
+from fusedlayers.runtime.host import FLOAT_DTYPES
 from fusedlayers_paddle.host import DTYPE_NAMES
 
 

@@ -1,6 +1,6 @@
 """Checks that a recent enough Paddle is installed."""
 
-from fusedlayers.adapters import framework_installed
+from fusedlayers.adapter.optional_framework import framework_installed
 
 _OLDEST = (3, 3)
 _SOURCE_BUILD = (0, 0)

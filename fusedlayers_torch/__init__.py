@@ -1,6 +1,6 @@
 """Fused layers for PyTorch."""
 
-from fusedlayers.adapters import framework_installed, missing_framework
+from fusedlayers.adapter.optional_framework import framework_installed, missing_framework
 
 __all__ = [
     "AdaLayerNormZero",

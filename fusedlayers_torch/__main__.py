@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fusedlayers.self_check import Arrays, SelfCheck
+from fusedlayers.adapter.self_check import Arrays, SelfCheck
 from fusedlayers_torch import patch_model
 
 

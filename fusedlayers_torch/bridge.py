@@ -29,7 +29,7 @@ from fusedlayers.ops.chain import (
     run_forward_bundled,
 )
 from fusedlayers.ops.op import OPS, Layout, Op
-from fusedlayers.plan import Planner
+from fusedlayers.runtime.planner import Planner
 from fusedlayers_torch.host import PLAIN_TYPES, TorchHost, host_for
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])

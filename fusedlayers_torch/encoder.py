@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlayers.packing import Packing, check_skip_padding
+from fusedlayers.encoder.padding import Packing, check_skip_padding
 from fusedlayers_torch import children
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer, stock_view
 from fusedlayers_torch.framework import TORCH

@@ -6,12 +6,12 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fusedlayers.layer import LayerBlock
-from fusedlayers.modules import copy_sharing_tensors
+from fusedlayers.adapter.modules import copy_sharing_tensors
+from fusedlayers.encoder.layer import LayerBlock
+from fusedlayers.encoder.padding import Packing, check_skip_padding
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
-from fusedlayers.packing import Packing, check_skip_padding
 from fusedlayers_torch import bridge, children, shortcut
 from fusedlayers_torch.children import LINEAR_TYPES, Parameters, changed, dropout_rate, weight_and_bias
 from fusedlayers_torch.layer_inputs import additive, check_masks, check_src

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from fusedlayers.explanation import Explanation, explain_run
+from fusedlayers.adapter.explanation import Explanation, explain_run
 from fusedlayers_torch import functional
 from fusedlayers_torch.patch import hugging_face
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlayers.framework import Framework
+from fusedlayers.adapter.framework import Framework
 from fusedlayers.ops.packing import plan_index
-from fusedlayers.plan import execute
+from fusedlayers.runtime.planner import execute
 from fusedlayers_torch import bridge, children
 from fusedlayers_torch.host import DTYPE_NAMES, host_for
 

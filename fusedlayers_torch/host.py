@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fusedlayers.cuda.cublaslt import Library
-from fusedlayers.host import CPU, FLOAT_DTYPES, Chip, Host
+from fusedlayers.runtime.cuda.cublaslt import Library
+from fusedlayers.runtime.host import CPU, FLOAT_DTYPES, Chip, Host
 
 DTYPES = {name: getattr(torch, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

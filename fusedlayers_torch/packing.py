@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fusedlayers import packing
-from fusedlayers.packing import Packing
+from fusedlayers.encoder import padding as packing
+from fusedlayers.encoder.padding import Packing
 from fusedlayers_torch import bridge
 from fusedlayers_torch.framework import TORCH
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from torch import nn
 
-from fusedlayers.packing import check_skip_padding
+from fusedlayers.encoder.padding import check_skip_padding
 from fusedlayers_torch.encoder import FusedTransformerEncoder
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
 

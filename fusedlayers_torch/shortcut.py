@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from fusedlayers import dispatch
-from fusedlayers.layer import LayerBlock, run_layer
+from fusedlayers.encoder.layer import LayerBlock, run_layer
+from fusedlayers.encoder.padding import Packing
 from fusedlayers.ops.chain import Chain, Move, Stage, between_moves, link, needs_seed
 from fusedlayers.ops.op import MAX_ROWS
-from fusedlayers.packing import Packing
 from fusedlayers_torch import bridge, children
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.host import host_for

@@ -1,3 +1,3 @@
-from tests import environment
+from tests.support import environment
 
 environment.prepare()

@@ -5,8 +5,8 @@ import unittest
 import numpy as np
 
 from fusedlayers.checkpoints import convert_checkpoint
-from tests.cases import LayerCase
-from tests.environment import for_each, installed
+from tests.support.cases import LayerCase
+from tests.support.environment import for_each, installed
 
 
 @unittest.skipUnless(installed("torch") and installed("paddle"), "needs both PyTorch and Paddle")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.planner import Slot
 
 
 def dropout_scalars(rate: float) -> tuple[int, float]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from fusedlayers.framework import Framework
+from fusedlayers.adapter.framework import Framework
 from fusedlayers.functional.checks import Checks, check_count, check_number
-from fusedlayers.host import Tensor
 from fusedlayers.ops.ada_norm import AdaLayerNorm, AdaNormInputs, AdaNormOptions
+from fusedlayers.runtime.host import Tensor
 
 
 def _modulation_shapes(x: Tensor, width: int) -> list[tuple[int, ...]]:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from fusedlayers.framework import Framework
-from fusedlayers.host import FLOAT_DTYPES, Tensor
+from fusedlayers.adapter.framework import Framework
+from fusedlayers.runtime.host import FLOAT_DTYPES, Tensor
 
 
 class ArgumentError(ValueError, RuntimeError):

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from numbers import Integral
 
-from fusedlayers.framework import Framework
+from fusedlayers.adapter.framework import Framework
 from fusedlayers.functional.checks import ArgumentError, Checks, LabelError, check_choice, check_number
-from fusedlayers.host import Tensor
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, CrossEntropyWithGrad, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
 from fusedlayers.ops.op import Op
+from fusedlayers.runtime.host import Tensor
 
 REDUCTIONS = ("mean", "sum", "none")
 _LABEL_DTYPES = ("int32", "int64")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from fusedlayers.framework import Framework
+from fusedlayers.adapter.framework import Framework
 from fusedlayers.functional.checks import (
     ArgumentError,
     Checks,
@@ -14,7 +14,6 @@ from fusedlayers.functional.checks import (
     check_number,
     same_shape,
 )
-from fusedlayers.host import Tensor
 from fusedlayers.ops.mhc import (
     ALPHAS,
     NORM_EPS,
@@ -25,6 +24,7 @@ from fusedlayers.ops.mhc import (
     MhcPreInputs,
     MhcPreOptions,
 )
+from fusedlayers.runtime.host import Tensor
 
 INITIAL_PHI_DEVIATION = 0.02
 _INITIAL_ALPHA = 0.01  # as in the paper

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fusedlayers.backends.arguments import AdaNorm, Modulation
-from fusedlayers.host import Tensor
 from fusedlayers.ops.op import Grads, Layout, Op, rows_obstacle
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.host import Tensor
+from fusedlayers.runtime.planner import Slot
 
 
 class AdaNormOptions(NamedTuple):

@@ -6,7 +6,7 @@ from fusedlayers.backends.arguments import Attention, Rows, Sequences, key_bias_
 from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import Grads, Layout
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.planner import Slot
 
 MAX_HEAD_SIZE = 256
 

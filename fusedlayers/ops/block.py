@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.arguments import Norm, Rows
-from fusedlayers.host import FLOAT_DTYPES, DType
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH, Grads, Layout, Op
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.host import FLOAT_DTYPES, DType
+from fusedlayers.runtime.planner import Planner, Slot
 
 _IN_WEIGHTS = ("in_weight", "in_weight_2", "in_weight_3")
 _IN_BIASES = ("in_bias", "in_bias_2", "in_bias_3")

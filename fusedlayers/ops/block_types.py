@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fusedlayers.host import Tensor
+from fusedlayers.runtime.host import Tensor
 
 
 class BlockOptions(NamedTuple):

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from fusedlayers import dispatch
 from fusedlayers.dispatch import Call
-from fusedlayers.host import Host, Tensor
 from fusedlayers.ops.op import OPS, Op
-from fusedlayers.plan import Planner, Slot, execute, plan_for
-from fusedlayers.replay import Part
+from fusedlayers.runtime.host import Host, Tensor
+from fusedlayers.runtime.plan import Part
+from fusedlayers.runtime.planner import Planner, Slot, execute, plan_for
 
 
 class Stage(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple
 
 from fusedlayers.backends.arguments import Mean, Targets
-from fusedlayers.host import Tensor
 from fusedlayers.ops.op import MAX_ROWS, Grads, Layout, NothingSaved, Op, rows_obstacle
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.host import Tensor
+from fusedlayers.runtime.planner import Slot
 
 MAX_CLASSES = MAX_ROWS
 

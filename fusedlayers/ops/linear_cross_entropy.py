@@ -10,10 +10,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.arguments import Rows
-from fusedlayers.host import Tensor
 from fusedlayers.ops.cross_entropy import MAX_CLASSES, Loss, LossOptions
 from fusedlayers.ops.op import Grads, Layout, rows_obstacle
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.host import Tensor
+from fusedlayers.runtime.planner import Slot
 
 _BAND = 128  # rows in a tile of the products
 # Each chunk reads and writes the weight's whole fp32 gradient, which costs as much as multiplying 700 rows.

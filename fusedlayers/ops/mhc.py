@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.arguments import Mixing, Streams
-from fusedlayers.host import Tensor
 from fusedlayers.ops.op import Grads, Layout, NothingSaved, Op, rows_obstacle
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.host import Tensor
+from fusedlayers.runtime.planner import Slot
 
 STREAM_COUNTS = range(2, 9)
 NORM_EPS = {"deepseek": 1e-6, "tileops": 1e-4}  # by convention

@@ -6,7 +6,7 @@ from fusedlayers.backends.arguments import Activation, Rows
 from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import Grads, Layout
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.planner import Slot
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 

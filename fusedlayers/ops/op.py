@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
-from fusedlayers.host import FLOAT_DTYPES, DType
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.host import FLOAT_DTYPES, DType
+from fusedlayers.runtime.planner import Planner, Slot
 
 Grads = dict[str, Slot | None]
 Layout = tuple[tuple[int, ...], DType]

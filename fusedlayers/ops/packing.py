@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from fusedlayers import dispatch
-from fusedlayers.host import FLOAT_DTYPES, Tensor
 from fusedlayers.ops.op import MAX_ROWS, Grads, Layout, NothingSaved, Op
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.host import FLOAT_DTYPES, Tensor
+from fusedlayers.runtime.planner import Planner, Slot
 
 
 class MoveOptions(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fusedlayers.backends.arguments import Norm
-from fusedlayers.host import Tensor
 from fusedlayers.ops.op import Grads, Layout, Op, rows_obstacle
-from fusedlayers.plan import Slot
+from fusedlayers.runtime.host import Tensor
+from fusedlayers.runtime.planner import Slot
 
 _VECTORS = ("norm_weight", "norm_bias", "bias")  # in the order of the backward kernel's partial sums
 

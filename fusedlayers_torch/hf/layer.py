@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlayers.layer import LayerBlock
+from fusedlayers.encoder.layer import LayerBlock
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers_torch import bridge, children, shortcut

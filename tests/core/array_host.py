@@ -14,11 +14,11 @@ from unittest import mock
 import numpy as np
 
 from fusedlayers import dispatch
-from fusedlayers.host import Chip, Host
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.chain import Stage, kept_for_backward, link, run_backward, run_forward
 from fusedlayers.ops.mlp import MlpBlock
+from fusedlayers.runtime.host import Chip, Host
 
 EPS = 1e-5
 ATTENTION = ("norm1", "out", "q", "k", "v")  # in the order of `BlockInputs`
@@ -268,7 +268,7 @@ def main(library, name, path):
     blocking_torch.start()
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    from fusedlayers.backends.triton import linear
+    from fusedlayers.backends.triton.matmul import linear
 
     xp, case, on_gpu = importlib.import_module(library), CASES[name], library == "cupy"
     host = CupyHost(xp) if on_gpu else ArrayHost(xp, Chip("cpu", 90, 2))

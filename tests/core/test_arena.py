@@ -2,7 +2,7 @@ import itertools
 import random
 import unittest
 
-from fusedlayers.arena import Lifetime, arrange
+from fusedlayers.runtime.arena import Lifetime, arrange
 
 
 class ArenaTest(unittest.TestCase):

@@ -6,7 +6,7 @@ import unittest
 import numpy as np
 
 from fusedlayers.checkpoints import LAYOUTS, convert_checkpoint
-from tests.environment import for_each
+from tests.support.environment import for_each
 
 WIDTH, HEADS, FFN = 12, 3, 5
 SETTINGS = {"heads": HEADS, "norm_first": False}

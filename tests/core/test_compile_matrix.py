@@ -2,8 +2,8 @@ import json
 import os
 import unittest
 
-from tests.compile_matrix import CASES, CHIPS
-from tests.environment import for_each, run_python
+from tests.support.compile_matrix import CASES, CHIPS
+from tests.support.environment import for_each, run_python
 
 
 class CompileMatrixTest(unittest.TestCase):
@@ -11,7 +11,7 @@ class CompileMatrixTest(unittest.TestCase):
     def test_kernels_compile_and_fit(self, chip):
         if chip in os.environ.get("FUSEDLAYERS_TEST_SKIP_CHIPS", "").split(","):
             self.skipTest("FUSEDLAYERS_TEST_SKIP_CHIPS lists it")
-        result = run_python("-m", "tests.compile_matrix", chip, FUSEDLAYERS_TEST_COMPILE_ONLY="1")
+        result = run_python("-m", "tests.support.compile_matrix", chip, FUSEDLAYERS_TEST_COMPILE_ONLY="1")
         self.assertEqual(result.returncode, 0, result.stderr[-3000:])
         kernels = [json.loads(line) for line in result.stdout.splitlines()]
         self.assertEqual({kernel["case"] for kernel in kernels}, set(CASES))

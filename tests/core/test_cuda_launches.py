@@ -6,9 +6,9 @@ import unittest
 from ctypes import c_void_p
 from unittest import mock
 
-from fusedlayers.cuda import driver, graphs
-from fusedlayers.cuda.launch import Address, KernelLaunch, LoadedKernel, Scalar, TensorMap
-from fusedlayers.replay import PlanStage, with_launch_runs
+from fusedlayers.runtime.cuda import driver, graphs
+from fusedlayers.runtime.cuda.launch import Address, KernelLaunch, LoadedKernel, Scalar, TensorMap
+from fusedlayers.runtime.plan import PlanStage, with_launch_runs
 
 CONTEXT, STREAM = 0x7000_0000_1000, 0x7000_0000_2000
 ARGUMENTS = [

@@ -8,10 +8,10 @@ from unittest import mock
 
 import numpy as np
 
-from fusedlayers.host import Chip
-from tests.accuracy import assert_accurate
+from fusedlayers.runtime.host import Chip
 from tests.core.array_host import CASES
-from tests.environment import ROOT, for_each, installed, run_python
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import ROOT, for_each, installed, run_python
 
 needs_triton = unittest.skipUnless(installed("triton"), "needs Triton")
 

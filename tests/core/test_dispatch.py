@@ -2,8 +2,8 @@ import threading
 import unittest
 
 from fusedlayers import BackendError, Call, dispatch, trace, use_backend
-from fusedlayers.host import CPU, Chip
-from tests.environment import run_python
+from fusedlayers.runtime.host import CPU, Chip
+from tests.support.environment import run_python
 
 HOPPER = Chip("cuda", 90, 132)
 
@@ -71,7 +71,7 @@ class DispatchTest(unittest.TestCase):
     def test_refusals_outside_the_interpreter(self):
         code = (
             "from fusedlayers.backends.triton.backend import refusal\n"
-            "from fusedlayers.host import CPU, Chip\n"
+            "from fusedlayers.runtime.host import CPU, Chip\n"
             "for chip in CPU, Chip('cuda', 75, 40), Chip('cuda', 80, 108): print(refusal(chip, 'float16'))"
         )
         cpu, turing, ampere = run_python("-c", code).stdout.splitlines()

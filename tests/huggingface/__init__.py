@@ -1,4 +1,4 @@
-from tests.environment import require
+from tests.support.environment import require
 
 require("torch")
 require("transformers")

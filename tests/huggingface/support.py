@@ -9,9 +9,6 @@ import numpy as np
 import torch
 import transformers
 
-from tests.accuracy import assert_accurate
-from tests.cases import hidden_keys
-from tests.environment import ON_GPU
 from tests.pytorch.support import (
     DEVICE,
     TorchTest,
@@ -22,6 +19,9 @@ from tests.pytorch.support import (
     randomized,
     results,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import hidden_keys
+from tests.support.environment import ON_GPU
 
 MINILM = os.environ.get("FUSEDLAYERS_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert", "ViT", "Gte")  # the classes' prefixes

@@ -16,7 +16,6 @@ from torch import nn
 from fusedlayers import trace, use_backend
 from fusedlayers_torch import explain, patch_model, unpatch_model
 from fusedlayers_torch.hf import model as fused_model
-from tests.environment import for_each, needs_gpu
 from tests.huggingface.support import (
     FAMILIES,
     FUSED,
@@ -28,6 +27,7 @@ from tests.huggingface.support import (
     zeroed_at_padding,
 )
 from tests.pytorch.support import patched, random_tensor
+from tests.support.environment import for_each, needs_gpu
 
 
 def saved_files(model):

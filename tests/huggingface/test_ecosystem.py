@@ -5,7 +5,6 @@ import warnings
 import torch
 from torch import nn
 
-from tests.environment import for_each, require
 from tests.huggingface.support import (
     FUSED,
     HuggingFaceTest,
@@ -15,7 +14,8 @@ from tests.huggingface.support import (
     zeroed_at_padding,
 )
 from tests.pytorch.support import patched
-from tests.thorough import THOROUGH, if_thorough, thorough
+from tests.support.environment import for_each, require
+from tests.support.thorough import THOROUGH, if_thorough, thorough
 
 COMPILER = "aot_eager" if THOROUGH else "eager"  # only Dynamo sees the code that is special to these models
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests.accuracy import assert_accurate
-from tests.environment import DTYPES, for_each, needs_gpu
 from tests.huggingface.support import MINILM, HuggingFaceTest, config_class, stock_model
 from tests.huggingface.texts import PASSAGES, documents_and_queries
 from tests.pytorch.support import DEVICE, patched
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import DTYPES, for_each, needs_gpu
 
 SHAPES = ((128, 32), (256, 32), (512, 3), (768, 3), (1024, 8))  # (length, batch)
 

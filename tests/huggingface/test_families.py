@@ -8,7 +8,6 @@ from torch import nn
 from fusedlayers import trace, use_backend
 from fusedlayers_torch.hf import families
 from fusedlayers_torch.hf.gte_remote import rotary_tables
-from tests.environment import DTYPES, for_each
 from tests.huggingface.support import (
     FAMILIES,
     FUSED,
@@ -23,6 +22,7 @@ from tests.huggingface.support import (
     zeroed_at_padding,
 )
 from tests.pytorch.support import DEVICE, patched, randomized
+from tests.support.environment import DTYPES, for_each
 
 HALF = DTYPES[-1]
 TEXT_FAMILIES = [family for family in FAMILIES if family != "ViT"]

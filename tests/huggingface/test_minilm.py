@@ -6,11 +6,11 @@ import torch
 import transformers
 
 from fusedlayers_torch import patch_model, unpatch_model
-from tests.accuracy import assert_accurate
-from tests.environment import ON_GPU, require
 from tests.huggingface.support import FUSED, MINILM, HuggingFaceTest
 from tests.huggingface.texts import PASSAGES
 from tests.pytorch.support import DEVICE
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import ON_GPU, require
 
 SENTENCES = ["Honeybees dance to show where flowers grow.", "Iron rusts."]
 

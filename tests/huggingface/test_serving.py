@@ -2,10 +2,10 @@ import torch
 
 from fusedlayers import use_backend
 from fusedlayers_torch import GraphedEncoder
-from tests.environment import ON_GPU, for_each
 from tests.huggingface.support import HuggingFaceTest, model_inputs, stock_model
 from tests.pytorch.graph_stand_in import counted_recordings
 from tests.pytorch.support import patched
+from tests.support.environment import ON_GPU, for_each
 
 
 class ServingTest(HuggingFaceTest):

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from fusedlayers_torch import patch_model
-from tests.environment import ON_GPU, for_each, needs_gpu, require
 from tests.huggingface.support import (
     FUSED,
     ORIGINAL_ATTENTION,
@@ -18,6 +17,7 @@ from tests.huggingface.support import (
 )
 from tests.pytorch.loss_curves import assert_follows_stock, tagging_batches
 from tests.pytorch.support import patched, randomized
+from tests.support.environment import ON_GPU, for_each, needs_gpu, require
 
 
 def tagger(family="Bert", layers=1):

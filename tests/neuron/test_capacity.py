@@ -10,8 +10,8 @@ import numpy as np
 
 from fusedlayers import dispatch
 from fusedlayers.backends.nki import limits
-from tests.environment import for_each
 from tests.neuron.toolchain import simulator
+from tests.support.environment import for_each
 
 SBUF_BUDGET = 160 * 1024  # of a partition's 192 KiB: the compiler keeps some, and needs room to prefetch
 

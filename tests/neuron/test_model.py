@@ -7,11 +7,11 @@ from unittest import mock
 
 import numpy as np
 
-from tests.environment import for_each
 from tests.neuron import model
 from tests.neuron.model import isa as nisa
 from tests.neuron.model import language as nl
 from tests.neuron.toolchain import HAS_NKI
+from tests.support.environment import for_each
 
 ONES = np.ones((128, 128), np.float32)
 

@@ -3,7 +3,7 @@
 import unittest
 
 from fusedlayers import BackendError, use_backend
-from tests.environment import require
+from tests.support.environment import require
 
 
 class PaddleTest(unittest.TestCase):

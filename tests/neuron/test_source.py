@@ -4,8 +4,8 @@ import ast
 import inspect
 import unittest
 
-from tests.environment import ROOT, for_each
 from tests.neuron import model
+from tests.support.environment import ROOT, for_each
 
 SOURCES = {path.stem: path for path in (ROOT / "fusedlayers/backends/nki/kernels").glob("[a-z]*.py")}
 NAMESPACES = {"nl": model.language, "nisa": model.isa}

@@ -4,8 +4,8 @@ import numpy as np
 
 from fusedlayers import BackendError, use_backend
 from fusedlayers.ops.op import MAX_WIDTH
-from tests.environment import ON_GPU, for_each, for_each_dtype
 from tests.ops.harness import Draws, OpSuite
+from tests.support.environment import ON_GPU, for_each, for_each_dtype
 
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 1.6e-2}
 LARGE_SHAPES = ((1024, 4096), (4096, 4096), (1024, 3000), (1025, 4096), (2, 512, 4096))

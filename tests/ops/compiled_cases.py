@@ -1,4 +1,4 @@
-"""The calls of the stand-alone ops that `tests.compile_matrix` builds. `tensor` makes a placeholder."""
+"""The stand-alone ops that the compile matrix builds. `tensor` makes a placeholder."""
 
 import functools
 

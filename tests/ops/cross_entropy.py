@@ -5,8 +5,8 @@ from unittest import mock
 import numpy as np
 
 from fusedlayers import BackendError, trace, use_backend
-from tests.environment import ON_GPU, for_each, for_each_dtype
 from tests.ops.harness import Draws, Given, OpSuite
+from tests.support.environment import ON_GPU, for_each, for_each_dtype
 
 REDUCTIONS = {name: name for name in ("mean", "sum", "none")}
 VOCABULARIES = (1, 7, 200, 30522, 50257, 128256) if ON_GPU else (1, 7, 200, 4099)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedlayers import trace, use_backend
-from tests.accuracy import assert_accurate
-from tests.bounds import checked_addresses
+from tests.support.accuracy import assert_accurate
+from tests.support.bounds import checked_addresses
 
 
 class Given(NamedTuple):

@@ -5,11 +5,11 @@ import numpy as np
 
 from fusedlayers import trace, use_backend
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.plan import Planner
-from tests.cases import kernel_route
-from tests.environment import ON_GPU, for_each, for_each_dtype
+from fusedlayers.runtime.planner import Planner
 from tests.ops.cross_entropy import REDUCTIONS, class_weights, option_grid
 from tests.ops.harness import Draws, OpSuite
+from tests.support.cases import kernel_route
+from tests.support.environment import ON_GPU, for_each, for_each_dtype
 
 
 def linear_formula(suite, input, linear_weight, target, linear_bias=None, logits_dtype=None, **options):

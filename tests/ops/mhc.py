@@ -4,9 +4,9 @@ import functools
 import numpy as np
 
 from fusedlayers import BackendError, use_backend
-from tests.accuracy import ulp
-from tests.environment import DTYPES, ON_GPU, for_each, for_each_dtype
 from tests.ops.harness import Draws, Given, OpSuite
+from tests.support.accuracy import ulp
+from tests.support.environment import DTYPES, ON_GPU, for_each, for_each_dtype
 
 CONVENTIONS = {"deepseek": "deepseek", "tileops": "tileops"}
 FEW_TOKENS = ((1, 1280), (2, 1920), (4, 2560)) if ON_GPU else ((1, 160), (2, 24))

@@ -2,13 +2,13 @@
 
 import functools
 
-from tests.cases import kernel_route
-from tests.environment import DTYPES
 from tests.ops import ada_norm, mhc
 from tests.ops.cross_entropy import REDUCTIONS, class_weights
 from tests.ops.harness import Draws, OpSuite
 from tests.ops.linear_cross_entropy import linear_formula
-from tests.properties import assert_accurate_beyond_luck, seeded, sizes, strategies
+from tests.support.cases import kernel_route
+from tests.support.environment import DTYPES
+from tests.support.properties import assert_accurate_beyond_luck, seeded, sizes, strategies
 
 
 def one_of(data, *values):

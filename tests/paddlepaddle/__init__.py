@@ -1,6 +1,6 @@
 import unittest
 
-from tests.environment import ON_GPU, require
+from tests.support.environment import ON_GPU, require
 
 require("paddle")
 

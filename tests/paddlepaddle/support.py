@@ -11,12 +11,12 @@ import paddle
 from paddle import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers.plan import make_plan
+from fusedlayers.runtime.planner import make_plan
 from fusedlayers_paddle import patch_model
 from fusedlayers_paddle.host import PaddleHost
-from tests.accuracy import assert_accurate
-from tests.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
-from tests.environment import ON_GPU
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
+from tests.support.environment import ON_GPU
 
 SMALL = LayerCase(length=11)
 

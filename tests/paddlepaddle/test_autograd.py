@@ -7,7 +7,6 @@ import paddle
 from paddle.distributed.fleet.utils import recompute
 
 from fusedlayers_paddle import bridge
-from tests.environment import for_each
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -17,6 +16,7 @@ from tests.paddlepaddle.support import (
     results,
     stock_layer,
 )
+from tests.support.environment import for_each
 
 ERRORS = (RuntimeError, OSError)  # Paddle turns an exception inside backward into an OSError
 

@@ -10,8 +10,6 @@ import numpy as np
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
-from tests.accuracy import assert_accurate, with_alphas_joined
-from tests.environment import for_each, run_python
 from tests.paddlepaddle.ranks import RANKS, SET_UPS, backward, batch_of, gradients
 from tests.paddlepaddle.support import (
     SMALL,
@@ -22,6 +20,8 @@ from tests.paddlepaddle.support import (
     results,
     stock_layer,
 )
+from tests.support.accuracy import assert_accurate, with_alphas_joined
+from tests.support.environment import for_each, run_python
 
 
 def free_addresses():

@@ -12,8 +12,6 @@ import fusedlayers_paddle as fused_nn
 from fusedlayers import use_backend
 from fusedlayers.checkpoints import LAYOUTS, convert_checkpoint
 from fusedlayers_paddle import FusedTransformerEncoderLayer, export_checkpoint, load_checkpoint
-from tests.accuracy import assert_accurate
-from tests.environment import for_each, for_each_dtype
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -25,6 +23,8 @@ from tests.paddlepaddle.support import (
     results,
     stock_layer,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import for_each, for_each_dtype
 
 SIZES = (SMALL.width, SMALL.heads, SMALL.ffn)
 for_each_norm_order = for_each(post_norm=False, pre_norm=True)

@@ -10,7 +10,6 @@ from paddle import nn
 
 from fusedlayers import BackendError, trace, use_backend
 from fusedlayers_paddle import FusedTransformerEncoderLayer, explain, patch_model, unpatch_model
-from tests.environment import for_each, run_python
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -21,6 +20,7 @@ from tests.paddlepaddle.support import (
     results,
     stock_layer,
 )
+from tests.support.environment import for_each, run_python
 
 
 class Adapted(nn.Linear):

@@ -9,9 +9,6 @@ from paddle.base.core import AmpLevel
 from paddle.base.framework import _dygraph_tracer
 
 from fusedlayers import trace, use_backend
-from tests.accuracy import assert_accurate
-from tests.cases import LAYER_CASES, LayerCase, in_each_dtype, kernel_route
-from tests.environment import ON_GPU, for_each
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -25,6 +22,9 @@ from tests.paddlepaddle.support import (
     stock_results,
     tensor,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LAYER_CASES, LayerCase, in_each_dtype, kernel_route
+from tests.support.environment import ON_GPU, for_each
 
 # Paddle's own test of its fused layer draws from these: 16 heads of size 4, a feed-forward width below 32,
 # a length below 128, and a float64 mask for each head or none.

@@ -13,11 +13,11 @@ from paddle.static import InputSpec
 
 from fusedlayers import BackendError, trace, use_backend
 from fusedlayers_paddle import functional
-from tests.environment import for_each
 from tests.ops.cross_entropy import class_weights
 from tests.ops.harness import Draws, OpSuite
 from tests.paddlepaddle.op_support import PaddleOps
 from tests.paddlepaddle.support import randomized
+from tests.support.environment import for_each
 
 
 class EveryOp(nn.Layer):

@@ -5,8 +5,6 @@ from unittest import mock
 import paddle
 
 from fusedlayers_paddle.framework import PADDLE
-from tests.cases import kernel_route
-from tests.environment import ON_GPU
 from tests.ops.properties import OpPropertySuite
 from tests.paddlepaddle.op_support import PaddleOps
 from tests.paddlepaddle.support import (
@@ -21,7 +19,9 @@ from tests.paddlepaddle.support import (
     stock_layer,
     stock_results,
 )
-from tests.properties import assert_accurate_beyond_luck, for_random_problems
+from tests.support.cases import kernel_route
+from tests.support.environment import ON_GPU
+from tests.support.properties import assert_accurate_beyond_luck, for_random_problems
 
 
 def laid_out(x, layout):

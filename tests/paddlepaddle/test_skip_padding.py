@@ -6,16 +6,14 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from fusedlayers import packing, trace, use_backend
+from fusedlayers import trace, use_backend
+from fusedlayers.encoder import padding as packing
 from fusedlayers_paddle import (
     FusedTransformerEncoder,
     FusedTransformerEncoderLayer,
     patch_model,
     unpatch_model,
 )
-from tests.accuracy import assert_accurate
-from tests.cases import LayerCase
-from tests.environment import for_each
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -29,6 +27,9 @@ from tests.paddlepaddle.support import (
     stock_layer,
     widened,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LayerCase
+from tests.support.environment import for_each
 
 HOLES = SMALL._replace(batch=3, padding="holes")
 BACKENDS = {"triton": "triton", "portable": "portable"}

@@ -2,7 +2,7 @@
 
 import unittest
 
-from tests.environment import for_each, snippets
+from tests.support.environment import for_each, snippets
 
 
 class SnippetTest(unittest.TestCase):

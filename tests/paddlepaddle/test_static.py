@@ -9,7 +9,6 @@ from paddle.static import InputSpec
 
 import fusedlayers_paddle as fused_nn
 from fusedlayers import trace, use_backend
-from tests.environment import for_each
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -19,6 +18,7 @@ from tests.paddlepaddle.support import (
     results,
     stock_layer,
 )
+from tests.support.environment import for_each
 
 CASE = SMALL._replace(padding="right")
 

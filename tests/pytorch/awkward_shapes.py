@@ -6,13 +6,13 @@ Run as `python -m tests.pytorch.awkward_shapes`.
 import torch
 
 from fusedlayers import use_backend
-from tests.cases import LayerCase, kernel_route, separate_buffers
-from tests.environment import ON_GPU
 from tests.ops.harness import OpSuite
 from tests.pytorch.models import RotaryGatedLayer
 from tests.pytorch.op_calls import CALLS
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import layer_inputs, patched, results, stock_layer
+from tests.support.cases import LayerCase, kernel_route, separate_buffers
+from tests.support.environment import ON_GPU
 
 DTYPE = "bfloat16" if ON_GPU else "float16"
 ODD = LayerCase(3, 67 if ON_GPU else 5, 3 if ON_GPU else 1, 6, 31, padding="empty_sequence")

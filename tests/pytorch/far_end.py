@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.environment import DTYPES, ON_GPU
 from tests.pytorch.support import DEVICE, TorchTest
+from tests.support.environment import DTYPES, ON_GPU
 
 TAIL = 2  # the rows or sequences at the far end
 

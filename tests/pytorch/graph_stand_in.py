@@ -7,7 +7,7 @@ from unittest import mock
 from torch.utils import _pytree as pytree
 
 from fusedlayers_torch import GraphedEncoder, serving
-from tests.environment import ON_GPU
+from tests.support.environment import ON_GPU
 
 
 def _record(encoder, call, device):

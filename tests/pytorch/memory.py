@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from tests.environment import ON_GPU
+from tests.support.environment import ON_GPU
 
 
 def peak_and_leftover(work):

@@ -24,7 +24,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from fusedlayers import trace, use_backend
-from fusedlayers.replay import Plan
+from fusedlayers.runtime.plan import Plan
 from fusedlayers_torch import patch_model
 from fusedlayers_torch.functional import (
     AdaLayerNormZero,
@@ -33,9 +33,9 @@ from fusedlayers_torch.functional import (
     expand_streams,
     reduce_streams,
 )
-from tests.environment import ROOT, installed
 from tests.pytorch.support import SMALL, random_tensor, randomized, stock_encoder
-from tests.thorough import if_thorough
+from tests.support.environment import ROOT, installed
+from tests.support.thorough import if_thorough
 
 RANKS = 2
 CASE = SMALL._replace(heads=1, head_size=32, ffn=24)

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers.plan import make_plan
+from fusedlayers.runtime.planner import make_plan
 from fusedlayers_torch import patch_model
 from fusedlayers_torch.host import TorchHost
-from tests.accuracy import assert_accurate
-from tests.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
-from tests.environment import ON_GPU
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
+from tests.support.environment import ON_GPU
 
 DEVICE = "cuda" if ON_GPU else "cpu"
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": nn.GELU("tanh"), "silu": nn.functional.silu}

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import use_backend
 from fusedlayers_torch.host import TorchHost
-from tests.environment import ON_GPU, for_each
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
     SMALL,
@@ -22,7 +21,8 @@ from tests.pytorch.support import (
     stock_encoder,
     stock_layer,
 )
-from tests.thorough import THOROUGH, if_thorough, thorough
+from tests.support.environment import ON_GPU, for_each
+from tests.support.thorough import THOROUGH, if_thorough, thorough
 
 MASKED = SMALL._replace(padding="bias", mask="float")
 COMPILER = "inductor" if ON_GPU else "aot_eager"

@@ -9,7 +9,6 @@ from torch import nn
 
 from fusedlayers import use_backend
 from fusedlayers_torch import FusedTransformerEncoderLayer, explain, patch_model, unpatch_model
-from tests.environment import for_each
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -21,6 +20,7 @@ from tests.pytorch.support import (
     stock_encoder,
     stock_layer,
 )
+from tests.support.environment import for_each
 
 
 class ConversionTest(TorchTest):

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.accuracy import assert_accurate, with_alphas_joined
-from tests.environment import for_each, run_python
 from tests.pytorch.ranks import RANKS, SET_UPS, gradients
 from tests.pytorch.support import TorchTest
+from tests.support.accuracy import assert_accurate, with_alphas_joined
+from tests.support.environment import for_each, run_python
 
 
 def torchrun(*arguments):

@@ -11,11 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import dispatch
 from fusedlayers.backends.arguments import Activation, Attention, Rows, Sequences
-from fusedlayers.plan import execute
+from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
-from tests.accuracy import assert_accurate
-from tests.cases import LayerCase, in_each_dtype, kernel_route
-from tests.environment import ON_GPU, for_each
 from tests.pytorch.support import (
     DEVICE,
     TorchTest,
@@ -26,6 +23,9 @@ from tests.pytorch.support import (
     results,
     stock_layer,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LayerCase, in_each_dtype, kernel_route
+from tests.support.environment import ON_GPU, for_each
 
 KERNELS = dispatch.load_backend("triton")
 HOST = host_for(torch.empty(0, device=DEVICE).device)

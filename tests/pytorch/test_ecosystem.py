@@ -11,10 +11,8 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from fusedlayers.plan import make_plan
+from fusedlayers.runtime.planner import make_plan
 from fusedlayers_torch import FusedTransformerEncoder
-from tests.accuracy import assert_accurate
-from tests.environment import for_each
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
     DEVICE,
@@ -30,7 +28,9 @@ from tests.pytorch.support import (
     stock_layer,
 )
 from tests.pytorch.test_compile import OpRecorder
-from tests.thorough import if_thorough
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import for_each
+from tests.support.thorough import if_thorough
 
 PADDED = SMALL._replace(padding="right", heads=1)
 KEEPING_PRODUCTS = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])

@@ -3,9 +3,9 @@
 import torch
 
 from fusedlayers import use_backend
-from tests.cases import LayerCase
-from tests.environment import for_each
 from tests.pytorch.support import TorchTest, layer_inputs, patched, random_tensor, stock_layer
+from tests.support.cases import LayerCase
+from tests.support.environment import for_each
 
 
 class EdgeTest(TorchTest):

@@ -6,9 +6,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedlayers import use_backend
-from tests.environment import for_each
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import SMALL, TorchTest, layer_inputs, patched, stock_encoder, stock_layer
+from tests.support.environment import for_each
 
 
 class PlainOpsTest(TorchTest):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from tests.environment import require, run_python
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import SMALL, TorchTest, layer_inputs, patched, stock_encoder
-from tests.thorough import thorough
+from tests.support.environment import require, run_python
+from tests.support.thorough import thorough
 
 AXES = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
 DYNAMIC = {"src": AXES, "src_key_padding_mask": AXES}

@@ -13,8 +13,6 @@ from torch.nn.utils import parametrize, prune
 
 from fusedlayers import BackendError, trace, use_backend
 from fusedlayers_torch import FusedTransformerEncoderLayer
-from tests.cases import LayerCase
-from tests.environment import ON_GPU, for_each
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -25,6 +23,8 @@ from tests.pytorch.support import (
     results,
     stock_layer,
 )
+from tests.support.cases import LayerCase
+from tests.support.environment import ON_GPU, for_each
 
 B, S, E, H = SMALL.batch, SMALL.length, SMALL.width, SMALL.heads
 

@@ -7,9 +7,6 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedlayers import trace, use_backend
-from tests.accuracy import assert_accurate
-from tests.cases import LAYER_CASES, LayerCase, in_each_dtype, kernel_route
-from tests.environment import DTYPES, ON_GPU, for_each, for_each_dtype, needs_gpu
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -22,6 +19,9 @@ from tests.pytorch.support import (
     results,
     stock_layer,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LAYER_CASES, LayerCase, in_each_dtype, kernel_route
+from tests.support.environment import DTYPES, ON_GPU, for_each, for_each_dtype, needs_gpu
 
 INFERENCE_CASES = (
     "plain",

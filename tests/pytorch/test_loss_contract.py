@@ -15,11 +15,11 @@ from fusedlayers_torch.functional import (
     cross_entropy,
     linear_cross_entropy,
 )
-from tests.environment import for_each
 from tests.ops.cross_entropy import class_weights
 from tests.ops.harness import Draws, Given, OpSuite
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import DEVICE
+from tests.support.environment import for_each
 
 needs_stock_linear_loss = unittest.skipUnless(hasattr(F, "linear_cross_entropy"), "torch is older than 2.13")
 

@@ -7,13 +7,10 @@ import torch
 
 from fusedlayers import dispatch
 from fusedlayers.backends.arguments import Norm
-from fusedlayers.cuda import driver
 from fusedlayers.ops.block import MAX_WIDTH
-from fusedlayers.plan import execute
+from fusedlayers.runtime.cuda import driver
+from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
-from tests.accuracy import assert_accurate
-from tests.cases import LayerCase
-from tests.environment import for_each, needs_gpu
 from tests.pytorch.support import (
     TorchTest,
     in_float64,
@@ -24,6 +21,9 @@ from tests.pytorch.support import (
     results,
     stock_layer,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LayerCase
+from tests.support.environment import for_each, needs_gpu
 
 CASE = LayerCase(4, 128, 4, 64, 1024, padding="right")
 

@@ -7,13 +7,13 @@ import torch
 
 from fusedlayers import trace, use_backend
 from fusedlayers_torch import functional
-from tests.environment import for_each, require
 from tests.ops import cross_entropy, mhc
 from tests.ops.harness import OpSuite
 from tests.pytorch.op_calls import CALLS
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.ranks import EveryOp, token_batch
 from tests.pytorch.test_compile import COMPILER, OpRecorder, zeroed_buffers
+from tests.support.environment import for_each, require
 
 
 class OpCompileTest(OpSuite, TorchOps):

@@ -3,10 +3,10 @@
 import torch
 
 from fusedlayers_torch import functional
-from tests.environment import ON_GPU, for_each
 from tests.pytorch.far_end import TAIL, FarEnd, randn
 from tests.pytorch.support import DEVICE
-from tests.thorough import on_gpu_or_thorough
+from tests.support.environment import ON_GPU, for_each
+from tests.support.thorough import on_gpu_or_thorough
 
 
 def rows_for(width):

@@ -7,12 +7,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import use_backend
-from tests.accuracy import assert_accurate
-from tests.environment import DTYPES, ON_GPU, for_each, needs_gpu
 from tests.ops.harness import OpSuite
 from tests.pytorch.op_calls import CALLS
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import DEVICE
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import DTYPES, ON_GPU, for_each, needs_gpu
 
 ROWS = 1500 if ON_GPU else 3
 

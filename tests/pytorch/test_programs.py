@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from benchmarks import measure, op_workloads, report, sweep, timing, workloads
-from tests.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
+from tests.support.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
 _TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving")
 PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in _TOPICS}}

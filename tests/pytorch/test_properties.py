@@ -2,9 +2,7 @@
 
 import torch
 
-from tests.cases import kernel_route
 from tests.ops.properties import OpPropertySuite
-from tests.properties import assert_accurate_beyond_luck, for_random_problems
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import (
@@ -18,6 +16,8 @@ from tests.pytorch.support import (
     results,
     stock_layer,
 )
+from tests.support.cases import kernel_route
+from tests.support.properties import assert_accurate_beyond_luck, for_random_problems
 
 
 def laid_out(tensor, layout):

@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fusedlayers import trace, use_backend
-from fusedlayers.cuda import driver
+from fusedlayers.runtime.cuda import driver
 from fusedlayers_torch import FusedTransformerEncoderLayer
-from tests.cases import LayerCase
-from tests.environment import for_each, needs_gpu
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import TorchTest, layer_inputs, patched, results, stock_layer
+from tests.support.cases import LayerCase
+from tests.support.environment import for_each, needs_gpu
 
 CASE = LayerCase(2, 5, 1, 16, 16, padding="right")
 

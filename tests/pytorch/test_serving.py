@@ -8,9 +8,9 @@ from torch import nn
 
 from fusedlayers import use_backend
 from fusedlayers_torch import GraphedEncoder
-from tests.environment import ON_GPU, for_each, needs_gpu
 from tests.pytorch.graph_stand_in import counted_recordings
 from tests.pytorch.support import DEVICE, SMALL, TorchTest, patched, random_tensor, stock_encoder
+from tests.support.environment import ON_GPU, for_each, needs_gpu
 
 
 def source(batch, length, seed=0):

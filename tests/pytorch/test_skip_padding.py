@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 from torch import nn
 
-from fusedlayers import packing, trace, use_backend
+from fusedlayers import trace, use_backend
+from fusedlayers.encoder import padding as packing
 from fusedlayers_torch import (
     FusedTransformerEncoder,
     FusedTransformerEncoderLayer,
@@ -16,9 +17,6 @@ from fusedlayers_torch import (
     unpatch_model,
 )
 from fusedlayers_torch.framework import TORCH
-from tests.accuracy import assert_accurate
-from tests.cases import LayerCase, in_each_dtype, kernel_route
-from tests.environment import ON_GPU, for_each, for_each_dtype, needs_gpu
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -32,6 +30,9 @@ from tests.pytorch.support import (
     stock_encoder,
     stock_layer,
 )
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LayerCase, in_each_dtype, kernel_route
+from tests.support.environment import ON_GPU, for_each, for_each_dtype, needs_gpu
 
 CASES = {
     "right": LayerCase(3, 70, padding="right"),

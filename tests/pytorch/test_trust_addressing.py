@@ -10,16 +10,16 @@ import torch
 
 from fusedlayers import BackendError, dispatch, trace, use_backend
 from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH
-from fusedlayers.plan import execute
+from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
 from fusedlayers_torch.packing import plan_packing
-from tests.cases import LayerCase, separate_buffers
-from tests.environment import ON_GPU, ROOT, for_each, needs_gpu
 from tests.pytorch.awkward_shapes import DTYPE, RUNS
 from tests.pytorch.far_end import TAIL, FarEnd, randn
 from tests.pytorch.models import RotaryGatedLayer
 from tests.pytorch.support import DEVICE, SMALL, TorchTest, patched, poisoned_buffers, stock_layer
-from tests.thorough import on_gpu_or_thorough
+from tests.support.cases import LayerCase, separate_buffers
+from tests.support.environment import ON_GPU, ROOT, for_each, needs_gpu
+from tests.support.thorough import on_gpu_or_thorough
 
 
 def sized(case):

@@ -12,9 +12,7 @@ import torch
 from torch import nn
 
 from fusedlayers.backends.triton import launch
-from fusedlayers.plan import make_plan
-from tests.cases import LayerCase
-from tests.environment import ON_GPU, for_each, needs_gpu
+from fusedlayers.runtime.planner import make_plan
 from tests.pytorch.loss_curves import assert_follows_stock
 from tests.pytorch.memory import peak_and_leftover
 from tests.pytorch.support import (
@@ -27,7 +25,9 @@ from tests.pytorch.support import (
     stock_encoder,
     stock_layer,
 )
-from tests.thorough import THOROUGH
+from tests.support.cases import LayerCase
+from tests.support.environment import ON_GPU, for_each, needs_gpu
+from tests.support.thorough import THOROUGH
 
 DTYPE = "bfloat16" if ON_GPU else "float16"
 CASE = LayerCase(32, 512, 4, 64, 1024) if ON_GPU else LayerCase(2, 12, 1, 16, 16)

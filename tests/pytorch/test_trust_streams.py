@@ -8,8 +8,6 @@ from torch._dynamo.utils import counters
 
 from fusedlayers import trace
 from fusedlayers_torch.framework import TORCH
-from tests.cases import LayerCase
-from tests.environment import ON_GPU, for_each
 from tests.pytorch.support import (
     DEVICE,
     TorchTest,
@@ -19,7 +17,9 @@ from tests.pytorch.support import (
     results,
     stock_layer,
 )
-from tests.thorough import on_gpu_or_thorough
+from tests.support.cases import LayerCase
+from tests.support.environment import ON_GPU, for_each
+from tests.support.thorough import on_gpu_or_thorough
 
 CASE = LayerCase(4, 100, 2, 16, 72, padding="right") if ON_GPU else LayerCase(2, 5, 1, padding="right")
 STREAMS = torch.get_device_module(DEVICE)

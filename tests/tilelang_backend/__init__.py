@@ -1,4 +1,4 @@
-from tests.environment import require
+from tests.support.environment import require
 from tests.tilelang_backend.header import precompile_when_needed
 
 require("tilelang")

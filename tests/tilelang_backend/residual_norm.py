@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from tests.environment import DTYPES, ON_GPU, for_each, for_each_dtype
 from tests.ops.harness import Draws, Given, OpSuite
 from tests.ops.mhc import only
+from tests.support.environment import DTYPES, ON_GPU, for_each, for_each_dtype
 
 SHAPES = ((1024, 4096), (1025, 3000), (2, 2100, 768)) if ON_GPU else ((7, 3000), (3, 23, 40))
 

@@ -17,7 +17,7 @@ from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
 
 from fusedlayers import use_backend
 from fusedlayers.backends.tilelang import backend, launch
-from fusedlayers.host import Chip
+from fusedlayers.runtime.host import Chip
 from fusedlayers_torch import bridge, functional
 from fusedlayers_torch.host import TorchHost
 from tests.tilelang_backend.test_pytorch import residual_norm

@@ -7,12 +7,12 @@ import torch
 
 from fusedlayers import BackendError, dispatch, trace, use_backend
 from fusedlayers.backends.tilelang import backend, launch
-from fusedlayers.host import CPU, Chip
-from tests.environment import ON_GPU, ROOT, for_each, run_python
+from fusedlayers.runtime.host import CPU, Chip
 from tests.ops import ada_norm, cross_entropy
 from tests.ops.harness import OpSuite
 from tests.pytorch.op_calls import CALLS, OpCall
 from tests.pytorch.op_support import TorchOps
+from tests.support.environment import ON_GPU, ROOT, for_each, run_python
 from tests.tilelang_backend import residual_norm, test_pytorch
 
 OPS = {

@@ -8,10 +8,10 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, globaltimer
 
 from fusedlayers import use_backend
-from tests.environment import ON_GPU
 from tests.ops import ada_norm
 from tests.ops.harness import OpSuite
 from tests.pytorch.op_support import TorchOps
+from tests.support.environment import ON_GPU
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The op suites on TileLang, with Paddle tensors. TileLang itself needs torch in the same process."""
 
-from tests.environment import require
+from tests.support.environment import require
 
 require("paddle")
 

@@ -7,12 +7,12 @@ import torch
 
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
 from fusedlayers_torch import bridge
-from tests.environment import DTYPES
 from tests.ops import ada_norm
 from tests.ops.ada_norm import AdaNormSuite
 from tests.ops.harness import Draws, OpSuite
 from tests.ops.mhc import MhcSuite, only
 from tests.pytorch.op_support import TorchOps
+from tests.support.environment import DTYPES
 from tests.tilelang_backend.residual_norm import ResidualNormSuite, arguments, formula
 
 

@@ -4,7 +4,7 @@ from fusedlayers.backends.nki.kernels.attention import attend
 from fusedlayers.backends.nki.kernels.mlp import mlp
 from fusedlayers.backends.nki.kernels.norm import residual_norm
 from fusedlayers.backends.nki.kernels.projections import project_context, project_qkv
-from fusedlayers.host import FLOAT_DTYPES, Chip
+from fusedlayers.runtime.host import FLOAT_DTYPES, Chip
 
 KERNELS = {
     "project_qkv": project_qkv,

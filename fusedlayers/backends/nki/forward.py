@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from fusedlayers.host import DType, Tensor
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.op import OPS
+from fusedlayers.runtime.host import DType, Tensor
 
 
 class Runtime(ABC):

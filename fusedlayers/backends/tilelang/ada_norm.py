@@ -12,7 +12,7 @@ from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, Value, divided, held
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 _SCALE, _SHIFT, _GATE = range(3)
 

@@ -17,7 +17,7 @@ from fusedlayers.backends.tilelang.mhc_streams import (
 from fusedlayers.backends.tilelang.mhc_weights import mixing_weights, mixing_weights_backward
 from fusedlayers.backends.tilelang.residual_norm import norm_backward, norm_forward
 from fusedlayers.backends.tilelang.sums import finish_sums, sum_partials
-from fusedlayers.host import Chip
+from fusedlayers.runtime.host import Chip
 
 __all__ = [
     "ada_norm_backward",

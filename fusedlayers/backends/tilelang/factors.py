@@ -9,7 +9,7 @@ from fusedlayers.backends.tilelang.block import WARP, Array, Block, Value, divid
 from fusedlayers.backends.tilelang.launch import Int, Kernel
 from fusedlayers.backends.tilelang.products import GROUP, GROUPS, RUN, SUMMED, Operand, part_dtype, split
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 
 class Factors(NamedTuple):

@@ -18,8 +18,8 @@ import tilelang.language as T
 from tilelang.language.eager.builder import Builder
 
 from fusedlayers.backends.tilelang.block import CUDA_HELPERS, Array, Block
-from fusedlayers.host import Chip
-from fusedlayers.plan import Planner, Slot, places
+from fusedlayers.runtime.host import Chip
+from fusedlayers.runtime.planner import Planner, Slot, places
 
 Int = Annotated[Any, "int32"]
 Long = Annotated[Any, "int64"]

@@ -26,7 +26,7 @@ from fusedlayers.backends.tilelang.products import (
     split,
 )
 from fusedlayers.backends.tilelang.tiles import cdiv, vector_length, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 _COLUMNS = GROUPS * RUN
 _RESIDENT = 3  # programs on a multiprocessor

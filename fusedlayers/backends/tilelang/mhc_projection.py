@@ -24,7 +24,7 @@ from fusedlayers.backends.tilelang.products import (
     split,
 )
 from fusedlayers.backends.tilelang.tiles import cdiv, vector_length, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 _WEIGHT_ROWS = 3  # so that one program takes all the weights of four streams
 _COLUMNS = GROUPS * _WEIGHT_ROWS

@@ -10,7 +10,7 @@ from fusedlayers.backends.arguments import Streams
 from fusedlayers.backends.tilelang.block import Array, Block, Value, divided, held
 from fusedlayers.backends.tilelang.launch import Int, Kernel
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, vector_length, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 _THREADS = 64  # few, so that a row's last tile wastes little
 

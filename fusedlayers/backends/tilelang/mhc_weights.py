@@ -12,7 +12,7 @@ from fusedlayers.backends.tilelang.block import Array, Block, Value, held, when,
 from fusedlayers.backends.tilelang.launch import ExactKernel, Float, Int
 from fusedlayers.backends.tilelang.sinkhorn import Iteration, sinkhorn, sinkhorn_backward
 from fusedlayers.backends.tilelang.tiles import cdiv, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 
 class _Spec(NamedTuple):

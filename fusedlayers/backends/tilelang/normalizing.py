@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from fusedlayers.backends.tilelang.block import Array, Value, when
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, whole_row, wide
-from fusedlayers.plan import Planner
+from fusedlayers.runtime.planner import Planner
 
 BACKWARD_ELEMENTS = 8  # in a thread, unless the row is too wide; each takes about ten registers
 _BACKWARD_THREADS_PER_MULTIPROCESSOR = 512  # as many as fit with 128 registers each

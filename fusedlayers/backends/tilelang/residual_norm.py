@@ -10,7 +10,7 @@ from fusedlayers.backends.tilelang.block import Array, Block, divided, held
 from fusedlayers.backends.tilelang.dropout import Dropout
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length, whole_row
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 # Measured on an H200.
 _ELEMENTS = 16  # in a thread, unless the row is too wide

@@ -8,7 +8,7 @@ import tilelang.language as T
 from fusedlayers.backends.tilelang.block import WARP, Array, Block
 from fusedlayers.backends.tilelang.launch import Int, Kernel, Long
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, vector_length, wide
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 
 @Kernel

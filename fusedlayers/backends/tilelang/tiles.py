@@ -12,7 +12,7 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from fusedlayers.backends.tilelang.block import WARP, Array, Block, Value, held, when, where
-from fusedlayers.plan import Planner, Slot
+from fusedlayers.runtime.planner import Planner, Slot
 
 _MAX_ROW_THREADS = 512  # leaves each 128 registers
 

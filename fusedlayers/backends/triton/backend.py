@@ -1,41 +1,41 @@
 """The Triton back end: the launchers that ops call, and what it cannot run."""
 
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.backends.triton.ada_norm import ada_norm_backward, ada_norm_forward
-from fusedlayers.backends.triton.attention_backward import attention_backward
-from fusedlayers.backends.triton.attention_forward import attention_forward
-from fusedlayers.backends.triton.attention_masks import mask_gradient, scan_key_mask
-from fusedlayers.backends.triton.chunks import (
+from fusedlayers.backends.triton.attention.backward import attention_backward
+from fusedlayers.backends.triton.attention.forward import attention_forward
+from fusedlayers.backends.triton.attention.masks import mask_gradient, scan_key_mask
+from fusedlayers.backends.triton.attention.rotary import rotate
+from fusedlayers.backends.triton.loss.chunks import (
     add_column_sums_of_chunk,
     add_product_over_chunk,
     gather_chunk,
     scatter_chunk,
 )
-from fusedlayers.backends.triton.cross_entropy import score_rows
-from fusedlayers.backends.triton.joining import join_parts
-from fusedlayers.backends.triton.labels import counted_rows, reduce_losses
-from fusedlayers.backends.triton.linear import (
+from fusedlayers.backends.triton.loss.cross_entropy import score_rows
+from fusedlayers.backends.triton.loss.labels import counted_rows, reduce_losses
+from fusedlayers.backends.triton.matmul.joining import join_parts
+from fusedlayers.backends.triton.matmul.linear import (
     activated_linear,
     activated_linear_backward,
     linear,
     linear_added_to,
     weight_gradient,
 )
-from fusedlayers.backends.triton.mhc_gradient import streams_gradient
-from fusedlayers.backends.triton.mhc_projection import phi_gradient, project_streams
-from fusedlayers.backends.triton.mhc_streams import (
+from fusedlayers.backends.triton.matmul.resizing import resized
+from fusedlayers.backends.triton.mhc.gradient import streams_gradient
+from fusedlayers.backends.triton.mhc.projection import phi_gradient, project_streams
+from fusedlayers.backends.triton.mhc.streams import (
     add_to_streams,
     add_to_streams_backward,
     mix_streams,
     mixing_weights_gradient,
 )
-from fusedlayers.backends.triton.mhc_weights import mixing_weights, mixing_weights_backward
-from fusedlayers.backends.triton.norm import norm_backward, norm_forward
-from fusedlayers.backends.triton.packing import index_tokens, move_tokens
-from fusedlayers.backends.triton.resizing import resized
-from fusedlayers.backends.triton.rotary import rotate
+from fusedlayers.backends.triton.mhc.weights import mixing_weights, mixing_weights_backward
+from fusedlayers.backends.triton.norm.ada_norm import ada_norm_backward, ada_norm_forward
+from fusedlayers.backends.triton.norm.residual import norm_backward, norm_forward
 from fusedlayers.backends.triton.sums import finish_sums, sum_partials
-from fusedlayers.host import Chip
+from fusedlayers.backends.triton.tokens.moves import index_tokens, move_tokens
+from fusedlayers.runtime.host import Chip
 
 __all__ = [
     "activated_linear",

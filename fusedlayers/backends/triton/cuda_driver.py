@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 from triton.runtime import driver
 
-from fusedlayers.cuda.driver import call as call_cuda
-from fusedlayers.host import Chip
+from fusedlayers.runtime.cuda.driver import call as call_cuda
+from fusedlayers.runtime.host import Chip
 
 _one_at_a_time = threading.Lock()
 _utilities = functools.cache(CudaUtils)

@@ -20,8 +20,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.steps import Compiled, Launch, compiled_step, interpreted_step
-from fusedlayers.host import Chip, Host
-from fusedlayers.plan import Planner, Slot, places
+from fusedlayers.runtime.host import Chip, Host
+from fusedlayers.runtime.planner import Planner, Slot, places
 
 _TRITON_TYPES = {
     "float32": "fp32",

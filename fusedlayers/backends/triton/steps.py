@@ -8,10 +8,18 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.cuda import driver
-from fusedlayers.cuda.launch import Address, Argument, KernelLaunch, LoadedKernel, Scalar, TensorMap, size_of
-from fusedlayers.plan import ABSENT
-from fusedlayers.replay import Step
+from fusedlayers.runtime.cuda import driver
+from fusedlayers.runtime.cuda.launch import (
+    Address,
+    Argument,
+    KernelLaunch,
+    LoadedKernel,
+    Scalar,
+    TensorMap,
+    size_of,
+)
+from fusedlayers.runtime.plan import Step
+from fusedlayers.runtime.planner import ABSENT
 
 _STRUCT_CODES = {"i32": "i", "i64": "q", "u32": "I", "fp32": "f"}
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedlayers.plan import Planner
+from fusedlayers.runtime.planner import Planner
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -1,3 +1,3 @@
-from tests.environment import require
+from tests.support.environment import require
 
 require("torch")

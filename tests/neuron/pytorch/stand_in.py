@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fusedlayers.host import Chip
+from fusedlayers.runtime.host import Chip
 from fusedlayers_torch.host import host_for
 from tests.neuron import model
 from tests.neuron.toolchain import replaced_modules, simulator

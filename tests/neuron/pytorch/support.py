@@ -7,10 +7,10 @@ import unittest
 import torch
 
 from fusedlayers import trace, use_backend
-from tests.accuracy import assert_accurate
-from tests.cases import LayerCase
 from tests.neuron.pytorch.stand_in import simulated_device
 from tests.pytorch.support import in_float64, layer_inputs, patched, stock_layer
+from tests.support.accuracy import assert_accurate
+from tests.support.cases import LayerCase
 
 ONE_TILE = LayerCase(batch=2, length=128, heads=2, head_size=64, ffn=128)
 FUSED, PORTABLE_ATTENTION = ["nki", "nki"], ["portable", "nki"]  # one layer's trace

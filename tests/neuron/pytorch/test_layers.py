@@ -6,8 +6,6 @@ from torch import nn
 
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
 from fusedlayers_torch import bridge
-from tests.accuracy import assert_accurate
-from tests.environment import for_each
 from tests.neuron.pytorch.support import (
     FUSED,
     ONE_TILE,
@@ -18,6 +16,8 @@ from tests.neuron.pytorch.support import (
     output,
 )
 from tests.pytorch.support import patched, random_tensor, stock_encoder
+from tests.support.accuracy import assert_accurate
+from tests.support.environment import for_each
 
 case = ONE_TILE._replace
 

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from tests.environment import for_each
 from tests.huggingface.support import model_inputs, stock_model
 from tests.neuron.pytorch.support import FUSED, PORTABLE_ATTENTION, NeuronTest, on_cpu
 from tests.pytorch.support import patched, randomized
+from tests.support.environment import for_each
 
 KERNELS_OF_A_LAYER = ["project_qkv", "attend", "project_context", "mlp"]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from tests.environment import installed
 from tests.huggingface.test_embedding_gates import each_shape, minilm, random_gte_base
 from tests.neuron.pytorch.gates import NeuronGates
 from tests.neuron.toolchain import HAS_NKI, imports
+from tests.support.environment import installed
 
 if installed("pytest"):
     import pytest

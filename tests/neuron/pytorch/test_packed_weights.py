@@ -8,9 +8,9 @@ from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers_torch import bridge
 from fusedlayers_torch.hf.gte_remote import rotary_tables
-from tests.accuracy import assert_accurate
 from tests.neuron.pytorch.support import NeuronTest
 from tests.pytorch.support import random_tensor
+from tests.support.accuracy import assert_accurate
 
 WIDTH, HEADS, EPS = 128, 4, 1e-5
 PRE_RMS_NORM = BlockOptions("float32", "float32", True, EPS, 0.0, 0.0, rms_norm=True)

@@ -8,11 +8,11 @@ from fusedlayers import BackendError, trace, use_backend
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
 from fusedlayers_torch import bridge
 from fusedlayers_torch.functional import cross_entropy
-from tests.environment import for_each
 from tests.neuron.pytorch.stand_in import simulated_device
 from tests.neuron.pytorch.support import FUSED, ONE_TILE, NeuronTest, layer_and_inputs
 from tests.neuron.toolchain import replaced_modules, simulator
 from tests.pytorch.support import patched
+from tests.support.environment import for_each
 
 case = ONE_TILE._replace
 

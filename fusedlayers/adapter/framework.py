@@ -1,0 +1,134 @@
+"""What the layer and packing logic ask of an adapter, on tensors that its autograd tracks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from fusedlayers.dispatch import Call
+from fusedlayers.ops.chain import Move, Stage
+from fusedlayers.ops.op import Op
+from fusedlayers.runtime.host import DType, Tensor
+
+
+class Framework(ABC):
+    float32: DType
+
+    # The autograd bridge.
+
+    @abstractmethod
+    def choose(self, op: type[Op], options: Any, inputs: Any) -> Call: ...
+
+    @abstractmethod
+    def record_portable(self, op: str, reason: str) -> None: ...
+
+    @abstractmethod
+    def run(self, x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
+        """Run the stages' kernels in turn. `move` may wait for the GPU, so ask it as late as possible."""
+
+    @abstractmethod
+    def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
+        """The op's result or results from its kernels, or None if the caller should run its portable form."""
+
+    @abstractmethod
+    def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
+        """Note that `op` runs `portable` for want of a kernel. Raises if only kernel back ends are named."""
+
+    @abstractmethod
+    def dtype_name(self, x: Tensor) -> str:
+        """Empty for a dtype that no kernel reads."""
+
+    @abstractmethod
+    def is_tensor(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def device(self, x: Tensor) -> object:
+        """Something to compare and to print; the same for all tensors of a static graph."""
+
+    @abstractmethod
+    def wants_gradient(self, x: Tensor | None) -> bool: ...
+
+    @abstractmethod
+    def holds_host_values(self, x: Tensor) -> bool:
+        """Whether `x` can be read with no wait for a device and no harm to a trace."""
+
+    @abstractmethod
+    def autocast_dtype(self, x: Tensor) -> str | None:
+        """The dtype of matrix products on the device of `x`, if autocast is on."""
+
+    @abstractmethod
+    def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
+        """The results of `ops.packing.plan_index`, or None if a compiler is tracing."""
+
+    @abstractmethod
+    def may_synchronize(self, x: Tensor) -> bool:
+        """Whether values may be read to the host: not while a graph is traced or captured."""
+
+    @abstractmethod
+    def records_gradients(self) -> bool: ...
+
+    # Array functions for the portable path. Tensors also need operators, slicing, `reshape`, `sum`,
+    # `cumsum`, `any`, `tolist` and the other methods that `fusedlayers.functional` calls.
+
+    @abstractmethod
+    def cast(self, x: Tensor, dtype: DType) -> Tensor: ...
+
+    def widened(self, x: Tensor) -> Tensor:
+        """In float32, unless it is float64."""
+        return self.cast(x, self.float32) if self.dtype_name(x) else x
+
+    @abstractmethod
+    def scalar(self, value: float, like: Tensor) -> Tensor:
+        """A float32 tensor with no axes, made on the device of `like` without waiting for it."""
+
+    @abstractmethod
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        """In the dtype and on the device of `like`."""
+
+    @abstractmethod
+    def unflatten(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        """With the last axis split in two."""
+
+    @abstractmethod
+    def log_softmax(self, x: Tensor) -> Tensor:
+        """Along the last axis."""
+
+    @abstractmethod
+    def to_int32(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
+
+    @abstractmethod
+    def split(self, x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+        """Along the first axis."""
+
+    @abstractmethod
+    def stable_argsort(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        """Along the first axis."""
+
+    @abstractmethod
+    def fill(self, x: Tensor, where: Tensor, value: float) -> Tensor:
+        """A copy of `x` with `value` wherever the broadcast booleans are true."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """With the weight as this framework stores it."""
+
+    @abstractmethod
+    def norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def dropout(self, x: Tensor, rate: float) -> Tensor: ...
+
+    @abstractmethod
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, rate: float) -> Tensor:
+        """Scaled dot-product attention within one sequence; each is [length, heads, head size]."""

@@ -1,0 +1,75 @@
+"""Bias, dropout, residual and norm in one pass, and the sums that finish the gradients of vectors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from fusedlayers.backends.protocols.common import Dropout, Rows
+from fusedlayers.runtime.planner import Planner, Slot
+
+
+class NormWeights(NamedTuple):
+    weight: Slot | None
+    bias: Slot | None
+    eps: float
+    rms: bool
+
+
+class Residual(NamedTuple):
+    """Turns a branch into `skip + dropout(branch + bias)`."""
+
+    skip: Slot
+    bias: Slot | None
+    dropout: Dropout
+
+
+class SumKernels(Protocol):
+    """Backward kernels leave fp32 partial sums, all written, which these add up in a fixed order."""
+
+    def finish_sums(
+        self, plan: Planner, partials: Slot, vectors: Sequence[Slot | None], widths: Sequence[int]
+    ) -> list[Slot | None]:
+        """A gradient for each of up to three vectors, whose sums lie side by side in `partials`' rows."""
+
+    def sum_partials(self, plan: Planner, partials: Slot, like: Slot) -> Slot:
+        """A gradient for `like`, from `partials` that hold any number of arrays of its size."""
+
+
+class NormKernels(SumKernels, Protocol):
+    def norm_forward(
+        self,
+        plan: Planner,
+        rows: Rows,
+        x: Slot,
+        out: Slot,
+        norm: NormWeights | None,
+        residual: Residual | None = None,
+        *,
+        summed: Slot | None = None,
+        stats: Slot | None = None,
+        second_out: Slot | None = None,
+    ) -> None:
+        """`out = norm(summed)`, where `summed` is `x` after `residual`.
+
+        `stats` [rows, 2] receives each row's mean and inverse deviation, and `second_out` a copy of `out`
+        in another dtype.
+        """
+
+    def norm_backward(
+        self,
+        plan: Planner,
+        rows: Rows,
+        grad_out: Slot,
+        norm: NormWeights | None,
+        dropout: Dropout,
+        want_partials: bool,
+        *,
+        summed: Slot | None = None,
+        stats: Slot | None = None,
+        grad_skip: Slot | None = None,
+        grad_summed: Slot | None = None,
+        grad_branch: Slot | None = None,
+    ) -> Slot | None:
+        """Fill `grad_summed` (plus `grad_skip`, which bypassed the norm) and, through dropout, `grad_branch`.
+
+        Returns partial sums for the gradients of the norm's weight, its bias and the branch's bias.
+        """

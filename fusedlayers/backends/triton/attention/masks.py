@@ -1,0 +1,199 @@
+"""Prepares a key mask for the attention kernels, and computes the gradient of a float mask."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from fusedlayers.backends.arguments import Attention, Sequences, key_bias_shape
+from fusedlayers.backends.triton.attention.backward import score_gradients
+from fusedlayers.backends.triton.attention.scores import (
+    KEY,
+    MINUS_INFINITY,
+    QUERY,
+    VALUE,
+    find_plane,
+    load_head,
+    load_softmax_stats,
+    load_statistic,
+)
+from fusedlayers.backends.triton.attention.spec import AttentionArguments
+from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
+from fusedlayers.runtime.host import DType
+from fusedlayers.runtime.planner import Planner, Slot
+
+
+@dataclass(frozen=True)
+class _ScanSpec(Spec):
+    only_mask: bool
+    block: int = 1024
+
+
+@triton.jit
+def _key_bias(
+    row: tl.tensor,
+    stride: tl.tensor,
+    origins: tl.tensor,
+    keys: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+) -> tl.tensor:
+    positions = keys
+    if origins is not None:
+        positions = tl.load(origins + keys, keys < count, other=0) % length
+    entries = tl.load(row + positions.to(tl.int64) * stride, keys < count, other=0)
+    if entries.dtype.is_int():
+        bias = tl.where(entries != 0, MINUS_INFINITY, 0.0)
+    else:
+        bias = entries.to(tl.float32)
+    return tl.where(keys < count, bias, MINUS_INFINITY)
+
+
+@Kernel
+def _scan_key_mask_kernel(
+    key_mask: tl.tensor,
+    starts: tl.tensor,
+    origins: tl.tensor,
+    key_bias: tl.tensor,
+    key_extents: tl.tensor,
+    length: tl.int32,
+    bias_stride: tl.int32,
+    batch_stride: tl.int64,
+    key_stride: tl.int64,
+    spec: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0).to(tl.int64)
+    row = key_mask + sequence * batch_stride
+    count = length
+    if starts is not None:
+        start = tl.load(starts + sequence)
+        count = tl.load(starts + sequence + 1) - start
+        origins += start
+
+    # A key 1e4 below the best one has no weight, unless another mask hides the best one.
+    floor = tl.full((), MINUS_INFINITY, tl.float32)
+    if spec.only_mask:
+        for key in range(0, count, spec.block):
+            bias = _key_bias(row, key_stride, origins, key + tl.arange(0, spec.block), count, length)
+            floor = tl.maximum(floor, tl.max(bias, 0))
+        floor = tl.where(tl.abs(floor) < 1e4, floor - 1e4, MINUS_INFINITY)
+
+    first, end, first_biased = count, count * 0, count
+    for key in range(0, bias_stride, spec.block):
+        keys = key + tl.arange(0, spec.block)
+        bias = _key_bias(row, key_stride, origins, keys, count, length)
+        hidden = bias <= floor
+        tl.store(
+            key_bias + sequence * bias_stride + keys,
+            tl.where(hidden, MINUS_INFINITY, bias),
+            keys < bias_stride,
+        )
+        first = tl.minimum(first, tl.min(tl.where(hidden, count, keys), 0))
+        end = tl.maximum(end, tl.max(tl.where(hidden, 0, keys + 1), 0))
+        first_biased = tl.minimum(
+            first_biased, tl.min(tl.where((bias != 0) & (keys >= first), keys, count), 0)
+        )
+    tl.store(key_extents + 3 * sequence, tl.minimum(first, end))
+    tl.store(key_extents + 3 * sequence + 1, tl.minimum(first_biased, end))
+    tl.store(key_extents + 3 * sequence + 2, end)
+
+
+def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask: bool) -> tuple[Slot, Slot]:
+    """An fp32 bias for each sequence's keys, and the extents that let attention skip hidden blocks."""
+    batch, length, _, _, starts, origins, _ = sequences
+    key_bias = plan.empty(key_bias_shape(sequences), plan.float32)
+    key_extents = plan.empty((batch, 3), plan.int32)
+    batch_stride, key_stride = key_mask.strides
+    scalars = (length, key_bias.shape[1], batch_stride if key_mask.shape[0] > 1 else 0, key_stride)
+    tensors = (key_mask, starts, origins, key_bias, key_extents)
+    _scan_key_mask_kernel.launch(plan, batch, tensors, scalars, _ScanSpec(only_mask, warps=4))
+    return key_bias, key_extents
+
+
+@Kernel
+def _mask_gradient_kernel(
+    grad_context: tl.tensor,
+    stats: tl.tensor,
+    expectations: tl.tensor,
+    grad_mask: tl.tensor,
+    qkv: tl.tensor,
+    starts: tl.tensor,
+    origins: tl.tensor,
+    key_bias: tl.tensor,
+    key_extents: tl.tensor,
+    mask: tl.tensor,
+    seed: tl.tensor,
+    mask_sequences: tl.int32,
+    mask_heads: tl.int32,
+    mask_queries: tl.int32,
+    batch: tl.int32,
+    length: tl.int32,
+    mask_batch_stride: tl.int64,
+    mask_head_stride: tl.int64,
+    mask_query_stride: tl.int64,
+    mask_key_stride: tl.int64,
+    threshold: tl.uint32,
+    keep_scale: tl.float32,
+    spec: tl.constexpr,
+) -> None:
+    # A program owns one tile of the mask's gradient, and sums over the axes that the mask broadcasts.
+    key_blocks = tl.cdiv(length, spec.block_keys)
+    mask_blocks = tl.cdiv(mask_queries, spec.block_queries)
+    key = tl.program_id(0) % key_blocks * spec.block_keys
+    mask_block = tl.program_id(0) // key_blocks % mask_blocks
+    mask_plane = tl.program_id(0) // key_blocks // mask_blocks
+    heads = spec.heads // mask_heads
+    blocks = tl.cdiv(length, spec.block_queries) // mask_blocks
+    scalars = (
+        batch,
+        length,
+        mask_batch_stride,
+        mask_head_stride,
+        mask_query_stride,
+        mask_key_stride,
+        threshold,
+    )
+
+    total = tl.zeros((spec.block_queries, spec.block_keys), tl.float32)
+    for step in tl.range(0, batch // mask_sequences * heads * blocks, num_stages=1):
+        sequence = mask_plane // mask_heads + step // blocks // heads
+        index = sequence * spec.heads + mask_plane % mask_heads + step // blocks % heads
+        query = (mask_block + step % blocks) * spec.block_queries
+        plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
+        q = load_head(qkv, QUERY, 3, query, spec.block_queries, plane, spec)
+        k = load_head(qkv, KEY, 3, key, spec.block_keys, plane, spec)
+        v = load_head(qkv, VALUE, 3, key, spec.block_keys, plane, spec)
+        grad = load_head(grad_context, 0, 1, query, spec.block_queries, plane, spec)
+        expected = load_statistic(expectations, index, query, 0.0, False, plane, spec)
+        softmax_stats = load_softmax_stats(stats, query, False, True, plane, spec)
+        total += score_gradients(q, k, v, grad, softmax_stats, expected, query, key, True, plane, spec)
+
+    total *= keep_scale
+    keys = key + tl.arange(0, spec.block_keys)
+    mine = grad_mask + mask_plane.to(tl.int64) * mask_queries * length + keys
+    if mask_queries == 1:
+        tl.store(mine, tl.sum(total, 0), keys < length)
+    else:
+        rows = (mask_block * spec.block_queries + tl.arange(0, spec.block_queries)).to(tl.int64)[:, None]
+        tl.store(mine[None, :] + rows * length, total, (rows < length) & (keys < length)[None, :])
+
+
+def mask_gradient(
+    plan: Planner,
+    qkv: Slot,
+    attention: Attention,
+    stats: Slot,
+    grad_context: Slot,
+    expectations: Slot,
+    shape: tuple[int, ...],
+    dtype: DType,
+) -> Slot:
+    """The gradient of a key mask [batch, length] or of a full mask, whose first three sizes may be 1."""
+    sequences, heads, queries, length = shape if len(shape) == 4 else (shape[0], 1, 1, shape[1])
+    shared = AttentionArguments(plan, qkv, attention)
+    spec = shared.by_queries
+    grad = plan.empty(shape, dtype)
+    programs = sequences * heads * cdiv(queries, spec.block_queries) * cdiv(length, spec.block_keys)
+    tensors = (grad_context, stats, expectations, grad)
+    shared.launch(_mask_gradient_kernel, spec, programs, tensors, (sequences, heads, queries))
+    return grad

@@ -1,0 +1,1 @@
+"""Matrix products, their epilogues and the copies that prepare their operands."""

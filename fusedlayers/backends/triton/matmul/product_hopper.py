@@ -1,0 +1,305 @@
+"""The product of `product.py` in Gluon, for Hopper, with each tile's epilogue hidden behind the next tile.
+
+One warp streams operands into a ring in shared memory. Two warp groups take tiles in turn: while one holds
+the tensor cores, the other runs its epilogue. Triton's interpreter cannot run this.
+"""
+
+from typing import Any
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, drop, dropout_factors_at, dropout_keys
+from fusedlayers.backends.triton.launch import Kernel
+from fusedlayers.backends.triton.matmul.activation import activate
+from fusedlayers.backends.triton.matmul.product import column_slices, tile_corner
+from fusedlayers.backends.triton.tiles import live_rows
+
+# Renamed after Triton 3.6.
+_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+
+
+class _GluonKernel(Kernel):
+    make_jit, make_source = staticmethod(gluon.jit), GluonASTSource
+
+    def descriptor_type(self, dtype: str, block: list[int]) -> str:
+        layout: Any = gl.NVMMASharedLayout.get_default_for(block, getattr(gl, dtype))
+        return f"{super().descriptor_type(dtype, block)[:-1]},{layout!r}>"
+
+
+@gluon.jit
+def _barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(barriers.index(index), count=1)
+    return barriers
+
+
+@gluon.jit
+def _buffers(count: gl.constexpr, matrix: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    block: gl.constexpr = matrix.block_type.shape
+    return gl.allocate_shared_memory(matrix.dtype, [count, block[0], block[1]], matrix.layout)
+
+
+@gluon.jit
+def _tile_count(rows: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(rows, spec.block_rows) * ((spec.columns + spec.block_columns - 1) // spec.block_columns)
+
+
+@gluon.jit
+def _stream_operands(
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    ring: gl.tuple,
+    rows: gl.tensor,
+    spec: gl.constexpr,
+) -> None:
+    x_ring, weight_ring, filled, emptied = ring
+    position = 0
+    for index in range(gl.program_id(0), _tile_count(rows, spec), gl.num_programs(0)):
+        row, column = tile_corner(index, rows, spec)
+        for k in range(0, spec.depth, spec.block_depth):
+            slot = position % spec.stages
+            mbarrier.wait(emptied.index(slot), (position // spec.stages + 1) % 2)
+            ready = filled.index(slot)
+            mbarrier.expect(ready, x.block_type.nbytes + weight.block_type.nbytes)
+            _load(x, [row, k], ready, x_ring.index(slot))
+            if spec.transposed:
+                _load(weight, [column, k], ready, weight_ring.index(slot))
+            else:
+                _load(weight, [k, column], ready, weight_ring.index(slot))
+            position = (position + 1) % (2 * spec.stages)
+
+
+@gluon.jit
+def _signal(barrier: gl.shared_memory_descriptor, wanted: gl.tensor) -> None:
+    tl.debug_barrier()  # one thread signals for all the group's warps
+    mbarrier.arrive(barrier, pred=wanted)
+
+
+@gluon.jit
+def _multiply(
+    ring: gl.tuple,
+    position: gl.tensor,
+    others_turn: gl.shared_memory_descriptor,
+    layout: gl.constexpr,
+    spec: gl.constexpr,
+) -> gl.tensor:
+    x_ring, weight_ring, filled, emptied = ring
+    total = gl.zeros([spec.block_rows, spec.block_columns], gl.float32, layout)
+    slot = 0
+    for k in range(0, spec.depth, spec.block_depth):
+        earlier_slot, slot = slot, position % spec.stages
+        mbarrier.wait(filled.index(slot), position // spec.stages % 2)
+        weight = weight_ring.index(slot)
+        if spec.transposed:
+            weight = weight.permute((1, 0))
+        pending = warpgroup_mma(x_ring.index(slot), weight, total, is_async=True)
+        total = warpgroup_mma_wait(1, (pending,))
+        _signal(emptied.index(earlier_slot), k > 0)
+        position += 1
+    mbarrier.arrive(others_turn)
+    total = warpgroup_mma_wait(0, (total,))
+    _signal(emptied.index(slot), True)
+    return total
+
+
+@gluon.jit
+def _finish_slice(
+    tile: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    side_buffer: gl.shared_memory_descriptor,
+    prefetched: gl.constexpr,
+    partials: gl.tensor,
+    dropout: gl.tuple,
+    spec: gl.constexpr,
+) -> gl.tensor:
+    """The result. `side_buffer` takes the activation's input out, or brings the addend in.
+
+    Backward, it brings the activation's input in and takes its output out.
+    """
+    layout: gl.constexpr = tile.type.layout
+    across = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))
+    if dropout[0] is not None:
+        row_key, column_key, threshold, keep_scale = dropout
+        down = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))
+        draws = dropout_factors_at(row_key, row, down)[:, None]
+        draws *= dropout_factors_at(column_key, column, across)[None, :]
+        factor = drop(gl.full(tile.shape, keep_scale, gl.float32, layout), draws, threshold, True)
+    if spec.backward:
+        value, slope = activate(side_buffer.load(layout).to(gl.float32), spec)
+        tile *= slope
+        if dropout[0] is not None:
+            value *= factor
+            tile *= factor
+        side_buffer.store(value.to(side_buffer.dtype))
+        if partials is not None:
+            mine = partials + (row // spec.block_rows).to(gl.int64) * spec.columns + column
+            gl.store(mine + across, gl.sum(tile, 0), column + across < spec.columns)
+    else:
+        if prefetched:
+            tile += side_buffer.load(layout).to(gl.float32)
+        elif side_buffer is not None:
+            side_buffer.store(tile.to(side_buffer.dtype))
+        if spec.activation != "":
+            tile, _slope = activate(tile, spec)
+        if dropout[0] is not None:
+            tile *= factor
+    return tile
+
+
+@gluon.jit
+def _write_slice(
+    tile: gl.tensor,
+    part: gl.tensor,
+    row: gl.tensor,
+    first_column: gl.tensor,
+    matrices: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    dropout: gl.tuple,
+    spec: gl.constexpr,
+) -> None:
+    out, side_in, side_out, _bias, partials = matrices
+    column = first_column + part * tile.shape[1]
+    if side_in is None and side_out is None:
+        tile = _finish_slice(tile, row, column, None, False, partials, dropout, spec)
+        out_buffer = staging.index(part)
+    else:  # the results take turns in two more buffers
+        tile = _finish_slice(
+            tile, row, column, staging.index(part), side_in is not None, partials, dropout, spec
+        )
+        out_buffer = staging.index(spec.slices + part % 2)
+        tma.store_wait(1 if side_out is None else 2)
+        tl.debug_barrier()
+    out_buffer.store(tile.to(out.dtype))
+    fence_async_shared()
+    tl.debug_barrier()
+    if side_out is not None:
+        _store(side_out, [row, column], staging.index(part))
+    _store(out, [row, column], out_buffer)
+
+
+@gluon.jit
+def _compute_tiles(
+    group: gl.constexpr,
+    matrices: gl.tuple,
+    ring: gl.tuple,
+    turns: gl.shared_memory_descriptor,
+    prefetched: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    dropout: gl.tuple,
+    rows: gl.tensor,
+    spec: gl.constexpr,
+) -> None:
+    _out, side_in, _side_out, bias, _partials = matrices
+    width: gl.constexpr = spec.block_columns // spec.slices
+    steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.block_columns, 16])
+    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    position, parity = group * steps % (2 * spec.stages), 0
+
+    first = gl.program_id(0) + group * gl.num_programs(0)
+    for index in range(first, _tile_count(rows, spec), 2 * gl.num_programs(0)):
+        row, first_column = tile_corner(index, rows, spec)
+        tma.store_wait(0)
+        tl.debug_barrier()
+        if side_in is not None:
+            mbarrier.expect(prefetched, spec.slices * side_in.block_type.nbytes)
+            for part in gl.static_range(spec.slices):
+                corner = [row, first_column + part * width]
+                _load(side_in, corner, prefetched, staging.index(part))
+        if bias is not None:
+            across = first_column + gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
+            addend = gl.load(bias + across, across < spec.columns, other=0.0)
+
+        mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
+        total = _multiply(ring, position, turns.index(1 - group), layout, spec)
+        if bias is not None:
+            total += addend.to(gl.float32)[None, :]
+        if side_in is not None:
+            mbarrier.wait(prefetched, parity)
+        position, parity = (position + 2 * steps) % (2 * spec.stages), 1 - parity
+
+        slices: gl.tuple = ()
+        for part in gl.static_range(spec.slices):
+            part_of_total = column_slices(total, spec.slices)[part]
+            slices += (gl.convert_layout(part_of_total, slice_layout, assert_trivial=True),)
+        if spec.activation != "":  # a long epilogue, unrolled, would not fit the instruction cache
+            for step in range(spec.slices):
+                _write_slice(slices[0], step, row, first_column, matrices, staging, dropout, spec)
+                slices = slices[1:] + slices[-1:]
+        else:
+            for part in gl.static_range(spec.slices):
+                _write_slice(slices[part], part, row, first_column, matrices, staging, dropout, spec)
+    tma.store_wait(0)
+
+
+@_GluonKernel
+def hopper_product_kernel(
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    projected: tma.tensor_descriptor,
+    hidden: tma.tensor_descriptor,
+    addend: tma.tensor_descriptor,
+    bias: gl.tensor,
+    partials: gl.tensor,
+    seed: gl.tensor,
+    row_count: gl.tensor,
+    rows: gl.int32,
+    threshold: gl.uint32,
+    keep_scale: gl.float32,
+    spec: gl.constexpr,
+) -> None:
+    ring = (
+        _buffers(spec.stages, x),
+        _buffers(spec.stages, weight),
+        _barriers(spec.stages),
+        _barriers(spec.stages),
+    )
+    turns, prefetched = _barriers(2), _barriers(2)
+    buffers: gl.constexpr = spec.slices if projected is None and addend is None else spec.slices + 2
+    first_staging, second_staging = _buffers(buffers, out), _buffers(buffers, out)
+    rows = live_rows(rows, row_count)
+    if seed is None:
+        dropout = (seed,)
+    else:
+        dropout = dropout_keys(seed, ACTIVATION_SITE, 0) + (threshold, keep_scale)  # noqa: RUF005
+    if spec.backward:
+        matrices = (out, projected, hidden, bias, partials)
+    else:
+        matrices = (out, addend, projected, bias, partials)
+    gl.warp_specialize(
+        [
+            (
+                _compute_tiles,
+                (0, matrices, ring, turns, prefetched.index(0), first_staging, dropout, rows, spec),
+            ),
+            (
+                _compute_tiles,
+                (1, matrices, ring, turns, prefetched.index(1), second_staging, dropout, rows, spec),
+            ),
+            (_stream_operands, (x, weight, ring, rows, spec)),
+        ],
+        [4, 1],  # warps, and then registers, of all but the first
+        [232, 40],
+    )
+    # This also keeps the compiler from giving an unused barrier's memory to a buffer. When the GPU switches
+    # between processes, it would write that barrier's state over the buffer's values.
+    for index in gl.static_range(spec.stages):
+        mbarrier.invalidate(ring[2].index(index))
+        mbarrier.invalidate(ring[3].index(index))
+    for group in gl.static_range(2):
+        mbarrier.invalidate(turns.index(group))
+        mbarrier.invalidate(prefetched.index(group))

@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, with what comes before and after them."""

@@ -1,0 +1,1 @@
+"""Finds, moves and embeds the real tokens of a padded batch."""

@@ -1,0 +1,1 @@
+"""Reads an encoder's modules into one description, and runs that description."""

@@ -1,0 +1,1 @@
+"""Helpers that the suites of both frameworks share."""
