@@ -34,7 +34,10 @@ from fusedlayers.backends.triton.mhc.weights import mixing_weights, mixing_weigh
 from fusedlayers.backends.triton.norm.ada_norm import ada_norm_backward, ada_norm_forward
 from fusedlayers.backends.triton.norm.residual import norm_backward, norm_forward
 from fusedlayers.backends.triton.sums import finish_sums, sum_partials
-from fusedlayers.backends.triton.tokens.moves import index_tokens, move_tokens
+from fusedlayers.backends.triton.tokens.embed_backward import embed_backward
+from fusedlayers.backends.triton.tokens.embed_forward import embed_forward
+from fusedlayers.backends.triton.tokens.index import index_tokens
+from fusedlayers.backends.triton.tokens.moves import pack_tokens, unpack_tokens
 from fusedlayers.runtime.host import Chip
 
 __all__ = [
@@ -49,6 +52,8 @@ __all__ = [
     "attention_backward",
     "attention_forward",
     "counted_rows",
+    "embed_backward",
+    "embed_forward",
     "finish_sums",
     "gather_chunk",
     "index_tokens",
@@ -60,9 +65,9 @@ __all__ = [
     "mixing_weights",
     "mixing_weights_backward",
     "mixing_weights_gradient",
-    "move_tokens",
     "norm_backward",
     "norm_forward",
+    "pack_tokens",
     "phi_gradient",
     "project_streams",
     "reduce_losses",
@@ -74,6 +79,7 @@ __all__ = [
     "score_rows",
     "streams_gradient",
     "sum_partials",
+    "unpack_tokens",
     "weight_gradient",
 ]
 

@@ -1,85 +1,14 @@
-"""Numbers the real tokens of a padded batch, and copies rows to and from their packed places."""
+"""Copies tokens between a padded batch and packed rows."""
 
-import math
 from dataclasses import dataclass
 
-import triton
 import triton.language as tl
 
+from fusedlayers.backends.protocols.attention import Sequences
+from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import live_rows, store_tile
 from fusedlayers.runtime.planner import Planner, Slot
-
-_MOST_INDEX_PROGRAMS = 64  # each counts the tokens before its own span again
-
-
-@dataclass(frozen=True)
-class _IndexSpec(Spec):
-    block: int = 1024
-    counting_block: int = 8192
-
-
-@triton.jit
-def _read_mask(key_mask: tl.tensor, tokens: tl.tensor, end: tl.tensor, floor: tl.tensor) -> tl.tuple:
-    """1 for each real token, and 1 for each real token with a bias."""
-    entries = tl.load(key_mask + tokens, tokens < end, other=0)
-    if entries.dtype.is_int():
-        real = (tokens < end) & (entries == 0)
-    else:
-        real = (tokens < end) & ~(entries.to(tl.float32) <= floor)
-    return real.to(tl.int32), (real & (entries != 0)).to(tl.int32)
-
-
-@Kernel
-def _index_tokens_kernel(
-    key_mask: tl.tensor,
-    starts: tl.tensor,
-    origins: tl.tensor,
-    slots: tl.tensor,
-    summary: tl.tensor,
-    batch: tl.int32,
-    length: tl.int32,
-    span: tl.int32,
-    floor: tl.float32,
-    spec: tl.constexpr,
-) -> None:
-    total = batch * length
-    begin = tl.program_id(0) * span // spec.block * spec.block  # the rounding only informs the compiler
-    count, biased = total * 0, total * 0
-    for first in range(0, begin, spec.counting_block):
-        ones, biases = _read_mask(key_mask, first + tl.arange(0, spec.counting_block), begin, floor)
-        count += tl.sum(ones, 0)
-        biased |= tl.max(biases, 0)
-
-    for first in range(begin, tl.minimum(begin + span, total), spec.block):
-        tokens = first + tl.arange(0, spec.block)
-        inside = tokens < total
-        ones, biases = _read_mask(key_mask, tokens, total, floor)
-        before = count + tl.cumsum(ones, 0) - ones
-        tl.store(slots + tokens, tl.where(ones == 1, before, -1), inside)
-        row = tl.where(ones == 1, before, total - 1 - (tokens - before))  # padding fills up from the end
-        tl.store(origins + row, tl.where(ones == 1, tokens, -1), inside)
-        tl.store(starts + tokens // length, before, inside & (tokens % length == 0))
-        count += tl.sum(ones, 0)
-        biased |= tl.max(biases, 0)
-
-    if begin + span >= total:
-        tl.store(starts + batch, count)
-        tl.store(summary, count)
-        tl.store(summary + 1, biased)
-
-
-def index_tokens(plan: Planner, key_mask: Slot, floor: float) -> list[Slot]:
-    batch, length = key_mask.shape
-    results = [
-        plan.empty(shape, plan.int32) for shape in ((batch + 1,), (batch * length,), (batch, length), (2,))
-    ]
-    spec = _IndexSpec(warps=8)
-    span = cdiv(batch * length, _MOST_INDEX_PROGRAMS * spec.block) * spec.block
-    _index_tokens_kernel.launch(
-        plan, cdiv(batch * length, span), (key_mask, *results), (batch, length, span, floor), spec
-    )
-    return results
 
 
 @dataclass(frozen=True)
@@ -88,7 +17,7 @@ class _MoveSpec(Spec):
     block_rows: int
     block_columns: int
     packs: bool
-    interleaved: bool
+    sequence_first: bool
 
 
 @Kernel
@@ -96,7 +25,7 @@ def _move_tokens_kernel(
     source: tl.tensor,
     out: tl.tensor,
     index: tl.tensor,
-    row_count: tl.tensor,
+    live: tl.tensor,
     rows: tl.int32,
     batch: tl.int32,
     length: tl.int32,
@@ -105,14 +34,14 @@ def _move_tokens_kernel(
     across = tl.cdiv(spec.width, spec.block_columns)
     row = tl.program_id(0) // across * spec.block_rows
     column = tl.program_id(0) % across * spec.block_columns
-    rows = live_rows(rows, row_count)
+    rows = live_rows(rows, live)
     targets = row + tl.arange(0, spec.block_rows)
     inside = targets < rows
-    if spec.interleaved and not spec.packs:
+    if spec.sequence_first and not spec.packs:
         targets = targets % batch * length + targets // batch
     sources = tl.load(index + targets, inside, other=-1)
     present = sources >= 0
-    if spec.interleaved and spec.packs:
+    if spec.sequence_first and spec.packs:
         sources = sources % length * batch + sources // length
     columns = column + tl.arange(0, spec.block_columns)[None, :]
     pointers = source + sources.to(tl.int64)[:, None] * spec.width + columns
@@ -120,21 +49,27 @@ def _move_tokens_kernel(
     store_tile(out, row, column, rows, spec.width, spec.width, tile)
 
 
-def move_tokens(
-    plan: Planner,
-    source: Slot,
-    out: Slot,
-    origins: Slot,
-    slots: Slot,
-    row_count: Slot | None,
-    packs: bool,
-    interleaved: bool,
+def _move(
+    plan: Planner, source: Slot, out: Slot, index: Slot | None, rows: Rows, sequences: Sequences, packs: bool
 ) -> None:
-    """Fill each row of `out` from its row of `source`, or with zeros if it has none."""
-    width, rows = out.shape[-1], math.prod(out.shape[:-1])
+    """Fill each of the `rows` of `out` from its row of `source`, or with zeros if it has none."""
+    width = out.shape[-1]
     columns = min(256, next_power_of_2(width))
-    spec = _MoveSpec(width, 4096 // columns, columns, packs, interleaved, warps=4)
-    tensors = (source, out, origins, row_count) if packs else (source, out, slots, None)
-    _move_tokens_kernel.launch(
-        plan, cdiv(rows, spec.block_rows) * cdiv(width, columns), tensors, (rows, *slots.shape), spec
-    )
+    spec = _MoveSpec(width, 4096 // columns, columns, packs, sequences.sequence_first, warps=4)
+    programs = cdiv(rows.total, spec.block_rows) * cdiv(width, columns)
+    scalars = (rows.total, sequences.batch, sequences.length)
+    _move_tokens_kernel.launch(plan, programs, (source, out, index, rows.live), scalars, spec)
+
+
+def pack_tokens(plan: Planner, x: Slot, sequences: Sequences) -> Slot:
+    out = plan.empty((sequences.rows.total, x.shape[-1]), x.dtype)
+    _move(plan, x, out, sequences.origins, sequences.rows, sequences, packs=True)
+    return out
+
+
+def unpack_tokens(plan: Planner, x: Slot, sequences: Sequences, token_rows: Slot) -> Slot:
+    batch, length = sequences.batch, sequences.length
+    grid = (length, batch) if sequences.sequence_first else (batch, length)
+    out = plan.empty((*grid, x.shape[-1]), x.dtype)
+    _move(plan, x, out, token_rows, Rows(batch * length), sequences, packs=False)
+    return out
