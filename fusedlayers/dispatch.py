@@ -5,7 +5,6 @@ import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.nki import limits as nki_limits
@@ -93,14 +92,14 @@ def trace() -> Iterator[list[Call]]:
         del _open_traces[id(calls)]
 
 
-def record(call: Call) -> None:
+def record(*made: Call) -> None:
     if _open_traces:
         for calls in tuple(_open_traces.values()):
-            calls.append(call)
+            calls += made
 
 
 @functools.cache
-def load_backend(name: str) -> ModuleType:
+def load_backend(name: str) -> Any:
     return importlib.import_module(f"fusedlayers.backends.{name}.backend")
 
 

@@ -1,38 +1,83 @@
-"""What the layer and packing logic ask of an adapter, on tensors that its autograd tracks."""
+"""What the core asks of an adapter, on tensors that the framework's autograd tracks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
-from fusedlayers.dispatch import Call
-from fusedlayers.ops.chain import Move, Stage
+from fusedlayers.dispatch import Call, Limits
+from fusedlayers.encoder.description import Precision
 from fusedlayers.ops.op import Op
-from fusedlayers.runtime.host import DType, Tensor
+from fusedlayers.ops.program import Program, Request
+from fusedlayers.runtime.host import DType, Host, Tensor
+
+
+class Conditions(NamedTuple):
+    """The framework's state that decides how a call runs."""
+
+    precision: Precision
+    gradients: bool
+    reason: str | None  # why only the framework's own ops may run, whichever back end is named
+    others: Hashable = None  # whatever else a remembered route depends on
 
 
 class Framework(ABC):
     float32: DType
+    moves_tensors: bool  # whether its own ops take tensors that lie on different devices
 
     # The autograd bridge.
 
     @abstractmethod
-    def choose(self, op: type[Op], options: Any, inputs: Any) -> Call: ...
+    def conditions(self, x: Tensor) -> Conditions: ...
 
     @abstractmethod
-    def record_portable(self, op: str, reason: str) -> None: ...
+    def choose(self, op: str, x: Tensor, dtype: str, obstacle: str | None, limits: Limits) -> Call:
+        """`dispatch.choose`, for the device of `x`."""
 
     @abstractmethod
-    def run(self, x: Tensor, stages: Sequence[Stage], move: Move | None = None) -> Tensor:
-        """Run the stages' kernels in turn. `move` may wait for the GPU, so ask it as late as possible."""
+    def record(self, op: str, backend: str, reason: str) -> None:
+        """`dispatch.record`. Compiled code notes a call once, as it compiles."""
+
+    @abstractmethod
+    def run(
+        self, request: Request, varying: Mapping[str, Tensor], fixed: Sequence[Tensor], program: Program | None = None
+    ) -> Any:
+        """The op's result, or a tuple of several. `fixed` are contiguous, and match `program` if it is given."""
 
     @abstractmethod
     def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
-        """The op's result or results from its kernels, or None if the caller should run its portable form."""
+        """A stand-alone op on its kernels, or None if the caller should run its portable form."""
 
     @abstractmethod
     def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
         """Note that `op` runs `portable` for want of a kernel. Raises if only kernel back ends are named."""
+
+    def neuron_runtime(self) -> Any:
+        """An `nki.forward.Runtime`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def host(self, x: Tensor) -> Host: ...
+
+    @abstractmethod
+    def draw_seed(self, x: Tensor) -> Tensor:
+        """Two int32 values on the device of `x`, from the framework's generator."""
+
+    @abstractmethod
+    def guard(self, tensors: Sequence[Tensor]) -> Callable[..., bool]:
+        """A function that says whether its arguments have these tensors' types and layouts. It holds none."""
+
+    @abstractmethod
+    def storage_obstacle(self, x: Tensor, tensors: Mapping[str, Tensor]) -> str | None:
+        """Why a kernel for `x` cannot read `tensors`, as the rest of a sentence about `x`."""
+
+    @abstractmethod
+    def contiguous(self, x: Tensor) -> Tensor:
+        """`x` itself if it is."""
+
+    @abstractmethod
+    def is_traced(self) -> bool:
+        """Whether something records the framework's ops."""
 
     @abstractmethod
     def dtype_name(self, x: Tensor) -> str:
@@ -58,10 +103,6 @@ class Framework(ABC):
 
     @abstractmethod
     def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]: ...
-
-    @abstractmethod
-    def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
-        """The results of `ops.packing.plan_index`, or None if a compiler is tracing."""
 
     @abstractmethod
     def may_synchronize(self, x: Tensor) -> bool:
@@ -130,5 +171,5 @@ class Framework(ABC):
     def dropout(self, x: Tensor, rate: float) -> Tensor: ...
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, rate: float) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, rate: float) -> Tensor:
         """Scaled dot-product attention within one sequence; each is [length, heads, head size]."""

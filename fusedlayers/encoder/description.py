@@ -1,6 +1,26 @@
-"""The description of an encoder, the same for every framework and family."""
+"""The description of an encoder, the same for every framework and family.
 
-from typing import NamedTuple
+It holds no tensor. A parameter appears as its name, such as "0.linear1.weight". A field that is added to one
+of these records needs a default that means "as before", so that `unknown_option` can do its work.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+ATTENTION, MLP, LAYER = "attention", "mlp", "layer"
+
+
+class Projection(NamedTuple):
+    weight: str
+    bias: str | None
+    out_first: bool = True  # the weight is [outputs, inputs], as in torch; Paddle stores its transpose
+
+
+class Norm(NamedTuple):
+    weight: str | None
+    bias: str | None
+    eps: float
+    rms: bool = False
 
 
 class HeadLayout(NamedTuple):
@@ -9,3 +29,97 @@ class HeadLayout(NamedTuple):
     head_size: int
     scale: float  # of the scores
     window: int = 0  # if set, a query sees only keys whose position differs from its own by less than this
+
+
+# A block is `norm(x + dropout(out(inner(x))))`, or with `norm_first`, `x + dropout(out(inner(norm(x))))`.
+# `inner` begins with `projections`, whose results lie side by side. One projection may stand for several.
+
+
+class AttentionBlock(NamedTuple):
+    projections: tuple[Projection, ...]  # Q, K and V
+    out: Projection
+    norm: Norm
+    norm_first: bool
+    inner_dropout: float  # on the attention weights
+    dropout: float
+    heads: HeadLayout
+    sequence_first: bool = False  # it expects [length, batch, width]
+
+
+class MlpBlock(NamedTuple):
+    projections: tuple[Projection, ...]  # if gated: up and gate
+    out: Projection
+    norm: Norm
+    norm_first: bool
+    inner_dropout: float  # after the activation
+    dropout: float
+    activation: str  # empty for one that has no kernel
+    gated: bool = False
+
+
+Block = AttentionBlock | MlpBlock
+
+
+class Original(NamedTuple):
+    """A block, or a whole layer, that only the model's own code can run."""
+
+    kind: str  # ATTENTION, MLP or LAYER
+    reason: str
+
+
+class Table(NamedTuple):
+    weight: str
+    ids: str  # the input that holds each position's entry
+    frozen_entry: int = -1  # gets no gradient, as `padding_idx`
+
+
+class Embeddings(NamedTuple):
+    """`dropout(norm(the sum of a lookup in each table))`."""
+
+    tables: tuple[Table, ...]
+    norm: Norm
+    dropout: float
+
+
+class Stack(NamedTuple):
+    blocks: tuple[tuple[int, Block | Original], ...]  # each with the index of its layer
+    embeddings: Embeddings | None = None
+
+
+class Precision(NamedTuple):
+    """What the framework's own ops would do with dtypes."""
+
+    products: str = ""  # the dtype of their operands under autocast; otherwise they take the input's
+    float32_norms: bool = False
+
+    def after_block(self, dtype: str, norm_first: bool) -> str:
+        widens = self.products not in ("", dtype) or (self.float32_norms and not norm_first)
+        return "float32" if widens else dtype
+
+
+def kind_of(block: Block | Original) -> str:
+    if isinstance(block, Original):
+        return block.kind
+    return ATTENTION if isinstance(block, AttentionBlock) else MLP
+
+
+def parameter_names(part: Block | Embeddings) -> list[str]:
+    names = [part.norm.weight, part.norm.bias]
+    if isinstance(part, Embeddings):
+        names += [table.weight for table in part.tables]
+    else:
+        for projection in (*part.projections, part.out):
+            names += [projection.weight, projection.bias]
+    return [name for name in names if name is not None]
+
+
+def unknown_option(record: Any, known: Collection[str]) -> str | None:
+    """A field that is set, anywhere in `record`, and is not among those that some code has been written for."""
+    defaults = getattr(type(record), "_field_defaults", {})
+    fields = getattr(record, "_fields", [None] * len(record))
+    for field, value in zip(fields, record, strict=True):
+        if field in defaults and field not in known and value != defaults[field]:
+            return field
+        if isinstance(value, tuple) and (found := unknown_option(value, known)):
+            return found
+    return None

@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from types import ModuleType
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from fusedlayers.runtime.host import FLOAT_DTYPES, DType
@@ -27,12 +26,17 @@ def rows_obstacle(dtype: str, shape: Sequence[int], max_width: int = MAX_WIDTH) 
     return None
 
 
+def norm_input_dtype(plan: Planner, width: int, result: DType) -> DType:
+    """In which a norm's input is kept. In a very narrow row, rounding would swamp the deviation."""
+    return result if width >= 16 else plan.float32
+
+
 class NothingSaved(NamedTuple):
     pass
 
 
 class Op(ABC):
-    """One call of an op, forward or backward, as it is planned."""
+    """One call of an op, forward and backward, as it is planned."""
 
     name: ClassVar[str]
     # Named tuples. Options hold str, bool, int and float fields, one of them `compute_dtype`.
@@ -40,50 +44,53 @@ class Op(ABC):
     Options: ClassVar[Any]
     Inputs: ClassVar[Any]
     Saved: ClassVar[Any]
-    STRIDED: ClassVar[tuple[int, ...]] = ()  # indices of the inputs that need not be contiguous
+    STRIDED: ClassVar[tuple[str, ...]] = ()  # the inputs that need not be contiguous
     # With several results, `forward` returns a tuple of them and `backward` gets a tuple of gradients.
     results: ClassVar[int] = 1
-    traced: ClassVar[bool] = True  # whether `trace` lists it
-    backward_reads_x: ClassVar[bool] = True
-    # Set in backward if `recomputes_x` was true. `x` then has no values; this gives them, in any dtype.
-    recompute_x: Callable[[DType], Slot] | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             OPS[cls.name] = cls
 
-    def __init__(self, kernels: ModuleType, plan: Planner, options: Any, inputs: Any) -> None:
+    def __init__(self, kernels: Any, plan: Planner, options: Any, inputs: Any) -> None:
         self.kernels, self.plan, self.options, self.inputs = kernels, plan, options, inputs
 
     @classmethod
-    @abstractmethod
+    def inputs_from(cls, named: Mapping[str, Any]) -> Any:
+        return cls.Inputs._make(map(named.get, cls.Inputs._fields))
+
+    @classmethod
     def obstacle(cls, options: Any, inputs: Any) -> str | None:
         """Why the kernels do not cover these valid inputs, if they do not. Takes real tensors."""
+        return None
 
     @staticmethod
     def needs_seed(options: Any) -> bool:
         return False
 
+    @staticmethod
+    def axes(options: Any) -> dict[str, str]:
+        """For each input whose size one plan leaves open: a letter for each open axis, and a dot for others."""
+        return {}
+
+    @staticmethod
+    def other_sizes() -> Iterable[dict[str, int]]:
+        """Values for those letters that between them meet every size class."""
+        return ()
+
     def check(self) -> None:  # noqa: B027
         """Raise for shapes that would make a kernel read out of bounds, unless every caller already has."""
 
-    @abstractmethod
     def layouts(self) -> list[Layout | None]:
-        """Shapes and dtypes of each result and of each field of `Saved`, for compilers that trace."""
+        """Of each result and each field of `Saved`, for compilers. An op with `axes` needs none."""
+        raise NotImplementedError
 
     @abstractmethod
     def forward(self, keep: bool) -> tuple[Any, Any]:
         """The result and, with `keep`, a `Saved`."""
 
-    @abstractmethod
     def backward(self, grad_out: Any, saved: Any, wanted: Collection[str]) -> Grads:
         """Gradients of the inputs named in `wanted`, each in its input's shape and dtype."""
-
-    def recomputes_x(self, previous: "Op") -> bool:
-        """Whether backward will get `x` from the op that made it, so that it need not be kept."""
-        return False
-
-    def result_again(self, saved: Any, dtype: DType) -> Slot:
         raise NotImplementedError
 
     def allocate(self, keep: bool) -> list[Any]:
@@ -92,10 +99,6 @@ class Op(ABC):
             self.plan.empty(*layout) if layout and (keep or index < self.results) else None
             for index, layout in enumerate(self.layouts())
         ]
-
-    def norm_input_dtype(self, result: DType) -> DType:
-        """In which a norm's input is kept. In a very narrow row, rounding would swamp the deviation."""
-        return result if self.inputs.x.shape[-1] >= 16 else self.plan.float32
 
     def refuse(self, field: str, expected: object) -> None:
         actual = list(getattr(self.inputs, field).shape)

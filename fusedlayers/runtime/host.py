@@ -1,17 +1,19 @@
-"""The few things that the core asks of a framework."""
+"""What plans ask of a framework on one device: memory, a stream and BLAS. None of it is differentiable."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers.runtime.cuda.cublaslt import Library
 
-# A framework's own tensor. The core reads only `shape`, `dtype` and `data_ptr()`.
+# A framework's own tensor and dtype.
 Tensor = Any
 DType = Any
+# A tensor's shape, dtype, device and strides (in elements), in a form that can be hashed.
+TensorLayout = tuple[tuple[int, ...], DType, object, tuple[int, ...]]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "bool": 1}
 
 
 class Chip(NamedTuple):
@@ -29,60 +31,53 @@ class Chip(NamedTuple):
 CPU = Chip("cpu", 0, 2)
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
 class Host(ABC):
-    """One framework's services on one device."""
+    cublaslt: Library | None = None  # if set, plans call it in place of `matmul`
 
-    cublaslt: Library | None = None  # if set, plans call it in place of the three products below
-
-    def __init__(self, chip: Chip, dtypes: Mapping[str, DType]) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, dtypes: Mapping[str, DType], device: Any, gpu: int | None) -> None:
+        self.chip, self.device, self.gpu = chip, device, gpu  # the last is the GPU's index
         self.dtypes = dict(dtypes)
         self.dtype_names = {dtype: name for name, dtype in dtypes.items()}
-        self.float32 = dtypes["float32"]
-        self.int32 = dtypes["int32"]
 
     @abstractmethod
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Tensor]:
         """A function that returns a new, uninitialised, contiguous tensor as cheaply as possible."""
 
     @abstractmethod
-    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor: ...
+    def view(self, whole: Tensor, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        """A contiguous tensor that starts `offset` bytes into the contiguous `whole`."""
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [tensor.data_ptr() for tensor in tensors]
 
     @abstractmethod
-    def cast(self, tensor: Tensor, dtype: DType) -> Tensor: ...
+    def layouts(self, tensors: Iterable[Tensor]) -> tuple[TensorLayout, ...]:
+        """The device is `self.device` only for a tensor whose values a kernel here can read."""
 
     @abstractmethod
-    def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
-        """A contiguous range along `axis`, as a view or a copy."""
-
-    def split(self, tensor: Tensor, parts: int, axis: int) -> Sequence[Tensor]:
-        """Equal, contiguous parts."""
-        size = tensor.shape[axis] // parts
-        return [self.slice(axis, part * size, size, tensor) for part in range(parts)]
-
-    def view(self, offset: int, shape: tuple[int, ...], dtype: DType, bundle: Tensor) -> Tensor:
-        """A tensor that starts `offset` bytes into `bundle`. Only a bridge that asks for bundles needs it."""
-        raise NotImplementedError
-
-    def layouts(self, tensors: Sequence[Tensor]) -> tuple[tuple[Sequence[int], DType], ...]:
-        """Each tensor's shape and dtype, in a form that can be hashed."""
-        return tuple([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+    def zero(self, out: Tensor) -> None: ...
 
     @abstractmethod
-    def strides(self, tensor: Tensor) -> tuple[int, ...]:
-        """In elements."""
+    def copy(self, out: Tensor, source: Tensor) -> None: ...
 
     @abstractmethod
-    def matmul(self, transpose: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`x @ weight + bias`, or with `weight.T`. The leading axes of `x` are flattened to rows."""
-
-    @abstractmethod
-    def matmul_add(self, transpose: bool, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        """`total + x @ weight` in the shape and dtype of `total`, which it may overwrite."""
-
-    @abstractmethod
-    def matmul_over_rows(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left.T @ right`, with the leading axes of both flattened to rows."""
+    def matmul(
+        self,
+        transposed: tuple[bool, bool],
+        out: Tensor,
+        left: Tensor,
+        right: Tensor,
+        bias: Tensor | None,
+        addend: Tensor | None,
+    ) -> None:
+        """`out = left @ right + bias + addend` for matrices. `out` and `addend` may be of a wider dtype."""
 
     @abstractmethod
     def stream(self) -> int:
@@ -90,7 +85,3 @@ class Host(ABC):
 
     @abstractmethod
     def allows_tf32(self) -> bool: ...
-
-    def loading_kernels(self) -> AbstractContextManager[None]:
-        """Encloses the loading of a compiled kernel onto the device."""
-        return nullcontext()

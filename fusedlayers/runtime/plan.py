@@ -1,67 +1,58 @@
-"""A finished plan, and running it on real tensors."""
+"""A finished plan, and replaying it on real tensors.
 
-import itertools
+A plan holds no tensor. A call fills one list of *values*: a zero, the plan's symbolic sizes, and the address
+of each tensor that is passed in or allocated. Every argument of every step is a `Term` of that list.
+"""
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fusedlayers.runtime.cuda import graphs
-from fusedlayers.runtime.cuda.launch import KernelLaunch
+from fusedlayers.runtime.cuda.launch import Term
 from fusedlayers.runtime.host import DType, Host, Tensor
+from fusedlayers.runtime.sizes import SizeFunction
 
-# Called with the plan's tensors and their addresses, both indexed by place, and the stream.
-Step = Callable[[list[Any], list[Any], int], None]
-Allocation = tuple[int, Callable[[], Tensor]]
+# Called with the tensors, the values and the stream.
+Action = Callable[[list[Tensor], list[int], int], None]
 
 
-class Part(NamedTuple):
-    """Where a tensor lies within a larger allocation."""
+def evaluate(terms: Sequence[Term | None], values: list[int]) -> list[Any]:
+    return [term and values[term.address] + values[term.size] + term.constant for term in terms]
 
-    offset: int  # bytes
-    shape: tuple[int, ...]
+
+class View(NamedTuple):
+    """A contiguous part of one of a call's tensors."""
+
+    tensor: int
+    offset_and_shape: list[Term]
     dtype: DType
 
-
-class PlanStage(NamedTuple):
-    allocations: list[Allocation]
-    parts: list[tuple[int, int, int]]  # a place, the place that it lies within, and its offset there
-    step: Step | None
-    releases: list[int]
-
-
-def with_launch_runs(stages: list[PlanStage]) -> list[PlanStage]:
-    """Joins consecutive CUDA launches into one step, which can become a graph."""
-    joined = []
-    for are_launches, group in itertools.groupby(stages, lambda stage: isinstance(stage.step, KernelLaunch)):
-        run: list[Any] = list(group)
-        if are_launches and len(run) > 1 and graphs.ENABLED:
-            allocations = [allocation for stage in run for allocation in stage.allocations]
-            releases = [place for stage in run for place in stage.releases]
-            run = [PlanStage(allocations, [], graphs.LaunchRun([stage.step for stage in run]), releases)]
-        joined += run
-    return joined
+    def of(self, host: Host, tensors: list[Tensor], values: list[int]) -> Tensor:
+        offset, *shape = evaluate(self.offset_and_shape, values)
+        return host.view(tensors[self.tensor], offset, tuple(shape), self.dtype)
 
 
 class Plan(NamedTuple):
     host: Host
-    stages: list[PlanStage]
-    created: list[None]  # one for each place after the inputs
-    results: list[int]
-    # For each result that was bundled, and so comes as None: its index, and where it lies in the last one.
-    bundled: tuple[tuple[int, Part], ...]
+    sizes: SizeFunction
+    # Allocated tensors follow the given ones: first those of a fixed shape, then the others.
+    allocators: list[Callable[[], Tensor]]
+    sized_allocations: list[tuple[list[Term], DType]]
+    actions: list[Action]
+    views: list[View]  # results that are parts of a tensor; they follow the allocated ones
+    results: list[int]  # indices of tensors, or -1 for None
 
-    def run(self, inputs: Sequence[Tensor | None], input_addresses: list[Any]) -> list[Any]:
-        """`inputs` must have the layouts that were planned for."""
-        tensors = [None, *inputs, *self.created]
-        addresses: list[Any] = [None, *input_addresses, *self.created]
-        stream = self.host.stream()
-        for allocations, parts, step, releases in self.stages:
-            for place, allocate in allocations:
-                tensors[place] = tensor = allocate()
-                addresses[place] = tensor.data_ptr()
-            for place, whole, offset in parts:
-                addresses[place] = addresses[whole] + offset
-            if step is not None:
-                step(tensors, addresses, stream)
-            for place in releases:
-                tensors[place] = None
-        return [tensors[place] for place in self.results]
+    def run(self, given: Sequence[Tensor], addresses: list[int], variables: Sequence[int]) -> list[Any]:
+        """`given` must have the layouts that were planned for, and `variables` must pass the guards."""
+        host, values = self.host, self.sizes(*variables)
+        created = [allocate() for allocate in self.allocators]
+        for shape, dtype in self.sized_allocations:
+            created.append(host.allocator(tuple(evaluate(shape, values)), dtype)())
+        tensors = [*given, *created]
+        values += addresses
+        values += host.addresses(created)
+        stream = host.stream()
+        for action in self.actions:
+            action(tensors, values, stream)
+        tensors += [view.of(host, tensors, values) for view in self.views]
+        tensors.append(None)
+        return [tensors[index] for index in self.results]

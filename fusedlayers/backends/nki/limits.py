@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusedlayers.ops.block_types import BlockInputs, BlockOptions
+from fusedlayers.encoder.description import AttentionBlock, unknown_option
 
 STEP = 128  # a tile's partitions
 MAX_LENGTH = 1024
@@ -12,11 +12,11 @@ MAX_WIDTH = 2048
 MAX_FEED_FORWARD = 8192
 
 _NO_DROPOUT = "it has no dropout; call eval() first"
+_KNOWN_OPTIONS = ("rms", "sequence_first", "gated")
 
 
 def obstacle(op: str, options: Any, inputs: Any) -> str | None:
-    if op == "pack":  # accepted so that no other back end packs: `plan_packing` then leaves the batch padded
-        return None
+    """For a block, `options` is its description and `inputs` a `BlockUse`."""
     if op not in ("attention", "mlp", "residual_norm"):
         return f"it has no kernel for {op}"
     if 0 in inputs.x.shape:
@@ -25,14 +25,14 @@ def obstacle(op: str, options: Any, inputs: Any) -> str | None:
         if inputs.x.shape[-1] > MAX_WIDTH:
             return f"the width is above {MAX_WIDTH}"
         return _NO_DROPOUT if options.dropout else None
-    if options.inner_dropout or options.residual_dropout:
+    if options.inner_dropout or options.dropout:
         return _NO_DROPOUT
-    if inputs.slots is not None:
-        return "the tokens are packed"
+    if option := unknown_option(options, _KNOWN_OPTIONS):
+        return f"it does not know the option {option}"
     return _size_obstacle("width", inputs.x.shape[-1], MAX_WIDTH) or (
         _attention_obstacle(options, inputs)
         if op == "attention"
-        else _size_obstacle("feed-forward width", inputs.out_weight.shape[1], MAX_FEED_FORWARD)
+        else _size_obstacle("feed-forward width", inputs.parameters[options.out.weight].shape[1], MAX_FEED_FORWARD)
     )
 
 
@@ -42,12 +42,16 @@ def _size_obstacle(name: str, size: int, largest: int) -> str | None:
     return None
 
 
-def _attention_obstacle(options: BlockOptions, inputs: BlockInputs) -> str | None:
-    head_size = inputs.x.shape[-1] // options.heads
-    if options.causal or inputs.mask is not None:
+def _attention_obstacle(block: AttentionBlock, use: Any) -> str | None:
+    heads = block.heads
+    if use.causal or use.tensors.get("mask") is not None:
         return "it takes only a padding mask, not a causal or a full one"
-    if head_size > MAX_HEAD_SIZE:
+    if heads.head_size > MAX_HEAD_SIZE:
         return f"the head size is above {MAX_HEAD_SIZE}"
-    if inputs.cos is not None and head_size % 2:
+    if heads.key_heads != heads.query_heads or heads.query_heads * heads.head_size != use.x.shape[-1]:
+        return "the queries, keys and values are not each as wide as the model"
+    if heads.scale != heads.head_size**-0.5:
+        return "the scores have a scale of their own"
+    if use.tensors.get("cos") is not None and heads.head_size % 2:
         return "rotary positions need an even head size"
-    return _size_obstacle("length", inputs.x.shape[0 if options.sequence_first else 1], MAX_LENGTH)
+    return _size_obstacle("length", use.x.shape[0 if block.sequence_first else 1], MAX_LENGTH)

@@ -9,7 +9,6 @@ A kernel's parameters come in this order: the block, the spec, tensors (or None)
 
 import ctypes
 import inspect
-import operator
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -19,7 +18,7 @@ from tilelang.language.eager.builder import Builder
 
 from fusedlayers.backends.tilelang.block import CUDA_HELPERS, Array, Block
 from fusedlayers.runtime.host import Chip
-from fusedlayers.runtime.planner import Planner, Slot, places
+from fusedlayers.runtime.planner import Planner, Slot
 
 Int = Annotated[Any, "int32"]
 Long = Annotated[Any, "int64"]
@@ -117,13 +116,13 @@ class Kernel:
         numbers = [kind(value) for kind, value in zip(kinds, (*scalars, programs), strict=True)]
         # The CPU's entry point has no stream, and C lets it ignore that last argument.
         signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(given), *kinds, ctypes.c_void_p)
-        call, pick = signature(("call", library)), operator.itemgetter(*places(given))
+        call = signature(("call", library))
 
-        def step(tensors: list[Any], addresses: list[Any], stream: int) -> None:
-            if call(*pick(addresses), *numbers, stream):
+        def step(addresses: list[Any], sizes: list[int], stream: int) -> None:
+            if call(*addresses, *numbers, stream):
                 raise RuntimeError(f"{self.name} did not launch: {library.get_last_error().decode()}")
 
-        plan.add(step, tensors)
+        plan.add(lambda: step, given)
 
 
 class ExactKernel(Kernel):

@@ -7,8 +7,10 @@ size or length never compiles.
 A kernel's parameters come in this order: tensors (or None), annotated scalars, then `spec`.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +18,11 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusedlayers.backends.triton import interpreter
-from fusedlayers.backends.triton.steps import Compiled, Launch, compiled_step, interpreted_step
-from fusedlayers.runtime.host import Chip, Host
-from fusedlayers.runtime.planner import Planner, Slot, places
+from fusedlayers.backends.triton import compiling, interpreter
+from fusedlayers.backends.triton.steps import CONSTANTS, Launch, compiled_step, interpreted_step
+from fusedlayers.runtime.host import Chip
+from fusedlayers.runtime.planner import Planner, Slot
 
 _TRITON_TYPES = {
     "float32": "fp32",
@@ -67,7 +68,7 @@ def allows_ptx(plan: Planner) -> bool:
 
 
 def cdiv(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + (size - 1)) // size
 
 
 def next_power_of_2(count: int) -> int:
@@ -91,7 +92,12 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.jit = self.make_jit(function)
         self.parameters = inspect.signature(function).parameters
-        self._loaded: dict[tuple[Any, ...], Compiled] = {}
+        self._scalar_types = [
+            _SCALAR_TYPES[parameter.annotation.name]
+            for parameter in self.parameters.values()
+            if getattr(parameter.annotation, "name", None) in _SCALAR_TYPES
+        ]
+        self._compiled: dict[tuple[Any, ...], Future[Any]] = {}
 
     def launch(
         self,
@@ -103,52 +109,36 @@ class Kernel:
         tilings: Sequence[Tiling] = (),
     ) -> None:
         """Plan a launch of `programs` programs. `tilings` apply to the first tensors."""
-        if not programs:
+        if isinstance(programs, int) and not programs:  # a symbolic size is never zero
             return
-        host = plan.host
-        dtypes: list[Any] = [slot and host.dtype_names[slot.dtype] for slot in tensors]
-        descriptors = {
-            index: TensorDescriptor(
-                interpreter.Buffer(0, dtypes[index]), list(shape), [shape[1], 1], list(block)
-            )
-            for index, (shape, block) in enumerate(tilings)
-            if tensors[index]
-        }
-        launch = Launch(programs, places(tensors), descriptors, (*scalars, spec))
+        dtypes = [slot and plan.host.dtype_names[slot.dtype] for slot in tensors]
+        blocks = {index: tiling.block for index, tiling in enumerate(tilings) if tensors[index]}
+        typed = list(zip(self._scalar_types, scalars, strict=True))
+        launch = Launch(dtypes, blocks, [value if kind == "fp32" else kind for kind, value in typed], spec)
+        sizes: list[Any] = [programs, *(size for index in blocks for size in tilings[index].shape)]
+        sizes += [*(value for kind, value in typed if kind != "fp32"), *CONSTANTS]
         if interpreter.ENABLED:
-            step = interpreted_step(self.jit, launch, dtypes)
-        else:
-            types = [dtype and f"*{_TRITON_TYPES[dtype]}" for dtype in dtypes]
-            for index, descriptor in descriptors.items():
-                types[index] = self.descriptor_type(dtypes[index], descriptor.block_shape)
-            aligned = [
-                index
-                for index, slot in enumerate(tensors)
-                if slot and slot.aligned and index not in descriptors
-            ]
-            key = (host, spec, tuple(types), tuple(aligned))
-            if key not in self._loaded:
-                self._loaded[key] = load_kernel(host, self._source(types, aligned, spec), spec)
-            step = compiled_step(self._loaded[key], launch)
-        plan.add(step, tensors)
+            plan.add(functools.partial(interpreted_step, self.jit, launch), tensors, sizes)
+            return
 
-    def descriptor_type(self, dtype: str, block: list[int]) -> str:
+        types = [dtype and f"*{_TRITON_TYPES[dtype]}" for dtype in dtypes]
+        for index, block in blocks.items():
+            types[index] = self.descriptor_type(dtypes[index], list(block))
+        aligned = [index for index, slot in enumerate(tensors) if slot and slot.aligned and index not in blocks]
+        key, chip, gpu = (plan.chip, spec, *types, *aligned), plan.chip, plan.host.gpu
+        if key not in self._compiled:
+            source = self._source(types, aligned, spec)
+            self._compiled[key] = compiling.request(functools.partial(compile_kernel, source, chip, spec))
+        compiled = self._compiled[key]
+        plan.add(lambda: compiled_step(compiling.result(compiled), gpu, launch), tensors, sizes)
+
+    def descriptor_type(self, dtype: Any, block: list[int]) -> str:
         return f"tensordesc<{_TRITON_TYPES[dtype]}{block}>"
 
     def _source(self, types: Sequence[str | None], aligned: Sequence[int], spec: Spec) -> ASTSource:
-        names = list(self.parameters)
-        scalar_types = [
-            _SCALAR_TYPES[self.parameters[name].annotation.name] for name in names[len(types) : -1]
-        ]
-        signature = dict(zip(names, [*types, *scalar_types, None], strict=True))
+        signature = dict(zip(self.parameters, [*types, *self._scalar_types, None], strict=True))
         constants = dict.fromkeys(name for name, kind in signature.items() if kind is None) | {
             "spec": _Constants(spec)
         }
         hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
         return self.make_source(self.jit, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
-
-
-def load_kernel(host: Host, source: ASTSource, spec: Spec) -> Compiled:
-    compiled = compile_kernel(source, host.chip, spec)
-    with host.loading_kernels():
-        return Compiled.load(compiled)

@@ -17,8 +17,8 @@ _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
 _COMPUTE_FP32, _COMPUTE_TF32 = 68, 77
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _BIAS_EPILOGUE = 4
+_MAX_WORKSPACE = 1
 _PREFERENCES = {
-    1: c_uint64(32 * 2**20),  # the most workspace, as NVIDIA advises for Hopper
     3: c_int32(2),  # a sum that is split is finished in fp32, and in a fixed order
     **dict.fromkeys((5, 6, 7, 8), c_int32(16)),  # the four matrices' alignment
 }
@@ -44,9 +44,7 @@ class Library:
         """Raises OSError unless the process has already loaded that version."""
         self.functions = ctypes.CDLL(f"libcublasLt.so.{cuda_major}", os.RTLD_NOLOAD)
         self.functions.cublasLtMatmul.argtypes = [c_void_p] * 14 + [c_size_t, c_void_p]
-        self.handle, self.preference = self.create(""), self.create("MatmulPreference")
-        for attribute, value in _PREFERENCES.items():
-            self.set("MatmulPreference", self.preference, attribute, value)
+        self.handle = self.create("")
 
     def call(self, name: str, *arguments: Any) -> None:
         _check(name, getattr(self.functions, f"cublasLt{name}")(*arguments))
@@ -74,7 +72,9 @@ class Product:
     cuBLAS stores by columns, so it is asked for the transpose of that: `right.T @ left.T`.
     """
 
-    def __init__(self, library: Library, matrices: tuple[Matrix, ...], biased: bool, tf32: bool) -> None:
+    def __init__(
+        self, library: Library, matrices: tuple[Matrix, ...], biased: bool, tf32: bool, workspace: int
+    ) -> None:
         left, right, out = matrices
         self._library, self._lock = library, threading.Lock()
         compute = _COMPUTE_TF32 if tf32 and left.dtype == "float32" else _COMPUTE_FP32
@@ -86,8 +86,11 @@ class Product:
             self._set(_BIAS_POINTER, c_void_p(16))  # only its alignment counts in the choice
         self._layouts = [self._layout(matrix) for matrix in (right, left, out)]
 
+        preference = library.create("MatmulPreference", owner=self)
+        for attribute, value in (_PREFERENCES | {_MAX_WORKSPACE: c_uint64(workspace)}).items():
+            library.set("MatmulPreference", preference, attribute, value)
         self._choice, found = _Choice(), c_int32()
-        problem = (library.handle, self._operation, *self._layouts, self._layouts[-1], library.preference)
+        problem = (library.handle, self._operation, *self._layouts, self._layouts[-1], preference)
         status = library.functions.cublasLtMatmulAlgoGetHeuristic(
             *problem, 1, byref(self._choice), byref(found)
         )
@@ -101,7 +104,7 @@ class Product:
         sizes = c_uint64(matrix.columns), c_uint64(matrix.rows), c_int64(matrix.columns)
         return self._library.create("MatrixLayout", _DATA_TYPES[matrix.dtype], *sizes, owner=self)
 
-    def __call__(self, addresses: tuple[Any, ...], stream: int) -> None:
+    def __call__(self, addresses: list[Any], stream: int) -> None:
         left, right, out, bias, addend, workspace = addresses
         library, (right_layout, left_layout, out_layout) = self._library, self._layouts
         with self._lock:  # the bias's address is part of the operation, which threads share
@@ -130,4 +133,30 @@ class Product:
 
 _ZERO, _ONE = byref(c_float(0)), byref(c_float(1))
 
-product_for = functools.lru_cache(maxsize=1024)(Product)
+_product_for = functools.lru_cache(maxsize=1024)(Product)
+
+
+class Products:
+    """A step of a plan, whose sizes are the rows and columns of `left`, `right` and `out`."""
+
+    def __init__(
+        self, library: Library, dtypes: tuple[str, str], transposed: tuple[bool, bool], biased: bool, tf32: bool
+    ) -> None:
+        """`dtypes` are those of the operands and of the result."""
+        self._library, self._dtypes, self._transposed = library, dtypes, transposed
+        self._options = biased, tf32
+        # A long sum over the rows is split among programs, for which NVIDIA advises 32 MiB on Hopper.
+        self.workspace = (32 if transposed[0] else 1) * 2**20
+
+    def _product(self, sizes: list[int]) -> Product:
+        operands, result = self._dtypes
+        left = Matrix(sizes[0], sizes[1], operands, self._transposed[0])
+        right = Matrix(sizes[2], sizes[3], operands, self._transposed[1])
+        matrices = left, right, Matrix(sizes[4], sizes[5], result)
+        return _product_for(self._library, matrices, *self._options, self.workspace)
+
+    def supports(self, sizes: list[int]) -> bool:
+        return self._product(sizes).supported
+
+    def __call__(self, addresses: list[Any], sizes: list[int], stream: int) -> None:
+        self._product(sizes)(addresses, stream)

@@ -2,9 +2,14 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_void_p
 from typing import Any
 
-_INVALID_CONTEXT = 201
+_RELAXED_CAPTURE = 2
+_MAX_DYNAMIC_SHARED_BYTES, _PREFER_SHARED = 8, 1
+_DEFAULT_SHARED_BYTES = 48 * 1024
 
 
 @functools.cache
@@ -12,35 +17,51 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def call(function: str, *arguments: Any, context: ctypes.c_void_p | None = None) -> None:
-    """A thread that has not used the GPU yet, such as autograd's, is given `context`."""
-    status = getattr(library(), function)(*arguments)
-    if status == _INVALID_CONTEXT and context is not None:
-        call("cuCtxSetCurrent", context)
-        call(function, *arguments)
-    elif status:
+def check(what: str, status: int) -> None:
+    if status:
         name = ctypes.c_char_p(b"")
-        library().cuGetErrorString(status, ctypes.byref(name))
-        raise RuntimeError(f"{function} failed with CUDA error {status}: {(name.value or b'').decode()}")
+        library().cuGetErrorString(status, byref(name))
+        raise RuntimeError(f"{what} failed with CUDA error {status}: {(name.value or b'').decode()}")
 
 
-def created(function: str, *arguments: Any) -> ctypes.c_void_p:
+def call(function: str, *arguments: Any) -> None:
+    check(function, getattr(library(), function)(*arguments))
+
+
+def created(function: str, *arguments: Any) -> c_void_p:
     """The handle that `function` returns through its first parameter."""
-    handle = ctypes.c_void_p()
-    call(function, ctypes.byref(handle), *arguments)
+    handle = c_void_p()
+    call(function, byref(handle), *arguments)
     return handle
 
 
-def describes_parameters() -> bool:
-    """From CUDA 12.4 on."""
-    return hasattr(library(), "cuFuncGetParamInfo")
+@functools.cache
+def primary_context(gpu: int) -> c_void_p:
+    """The context that the CUDA runtime, and so every framework, uses on a device."""
+    device = c_int()
+    call("cuInit", 0)
+    call("cuDeviceGet", byref(device), gpu)
+    return created("cuDevicePrimaryCtxRetain", device)
 
 
-def parameter_sizes(kernel: ctypes.c_void_p) -> list[int]:
-    """In bytes."""
-    describe = library().cuFuncGetParamInfo
-    offset, size = ctypes.c_size_t(), ctypes.c_size_t()
-    sizes: list[int] = []
-    while not describe(kernel, ctypes.c_size_t(len(sizes)), ctypes.byref(offset), ctypes.byref(size)):
-        sizes.append(size.value)
-    return sizes
+@contextmanager
+def on_gpu(gpu: int) -> Iterator[None]:
+    """Makes that GPU current, and keeps the calls inside from spoiling a graph capture in any thread."""
+    mode = c_int(_RELAXED_CAPTURE)
+    call("cuCtxPushCurrent_v2", primary_context(gpu))
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        created("cuCtxPopCurrent_v2")
+
+
+def load_kernel(gpu: int, cubin: bytes, name: str, shared_bytes: int) -> int:
+    """The kernel's handle. It stays loaded for the life of the process."""
+    with on_gpu(gpu):
+        function = created("cuModuleGetFunction", created("cuModuleLoadData", cubin), name.encode())
+        if shared_bytes > _DEFAULT_SHARED_BYTES:
+            call("cuFuncSetCacheConfig", function, _PREFER_SHARED)
+            call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function.value or 0

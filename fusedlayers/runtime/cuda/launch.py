@@ -1,149 +1,183 @@
-"""A kernel launch whose arguments are laid out once, so that each call only fills in the addresses."""
+"""Launches consecutive kernels of a plan with one call into `launch.c`.
+
+That code works out each argument from the call's values. From a run's second call on it launches one CUDA
+graph, and updates only the nodes whose arguments have changed. The graph is built node by node, since a
+stream capture would make other threads' synchronisations fail.
+"""
 
 import ctypes
+import functools
+import os
+import shlex
 import struct
+import subprocess
+import tempfile
 import threading
+import weakref
+from array import array
 from collections.abc import Sequence
-from ctypes import byref, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedlayers.runtime.cuda import driver
 
-_MAP_BYTES = 128
+USES_GRAPHS = os.environ.get("FUSEDLAYERS_GRAPHS") != "0"
+_LEAST_GRAPH_NODES = 4
+
+_DRIVER_FUNCTIONS = (
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuStreamIsCapturing",
+    "cuThreadExchangeStreamCaptureMode",
+    "cuTensorMapEncodeTiled",
+    "cuLaunchKernel",
+    "cuGraphCreate",
+    "cuGraphAddKernelNode",
+    "cuGraphInstantiateWithFlags",
+    "cuGraphExecKernelNodeSetParams",
+    "cuGraphLaunch",
+    "cuGraphExecDestroy",
+    "cuGraphDestroy",
+)
+MAP_BYTES = 128
 _MAP_DTYPES = {"float16": (6, 2), "float32": (7, 4), "bfloat16": (9, 2)}  # CUtensorMapDataType, and bytes
-_L2_PROMOTION_128 = 2
 
 
-class LoadedKernel(NamedTuple):
-    function: c_void_p
-    context: c_void_p
-    threads: int
-    shared_bytes: int
+class Term(NamedTuple):
+    """`values[address] + values[size] + constant`. The first value is zero; addresses count from the end."""
+
+    address: int
+    size: int
+    constant: int
+
+
+# A kernel's arguments refer to the slots and the sizes of its step by index.
 
 
 class Address(NamedTuple):
-    place: int  # among a plan's addresses
+    slot: int
+
+
+class Integer(NamedTuple):
+    size: int
+    bytes: int
+
+
+class Float(NamedTuple):
+    value: float
 
 
 class TensorMap(NamedTuple):
     """Describes a contiguous matrix to the TMA."""
 
-    place: int
+    slot: int
+    rows: int
+    columns: int
     dtype: str
-    shape: tuple[int, int]
     box: tuple[int, int]
     swizzle: int  # a CUtensorMapSwizzle
 
 
-class Scalar(NamedTuple):
-    code: str  # of the struct module
-    value: float
-
-
-Argument = Address | TensorMap | Scalar
+Argument = Address | Integer | Float | TensorMap
 
 
 def size_of(argument: Argument) -> int:
-    if isinstance(argument, Scalar):
-        return struct.calcsize(argument.code)
-    return _MAP_BYTES if isinstance(argument, TensorMap) else 8
+    if isinstance(argument, Integer):
+        return argument.bytes
+    return {Address: 8, Float: 4, TensorMap: MAP_BYTES}[type(argument)]
 
 
-class _NodeParameters(ctypes.Structure):
-    """CUDA_KERNEL_NODE_PARAMS_v1."""
+class KernelLaunch(NamedTuple):
+    """Its grid is the first size of its step."""
 
-    _fields_ = (("function", c_void_p), ("sizes", c_uint32 * 7), ("arguments", c_void_p), ("extra", c_void_p))
+    gpu: int
+    function: int
+    threads: int
+    shared_bytes: int
+    arguments: Sequence[Argument]
 
 
-class KernelLaunch:
-    """A step of a plan."""
+@functools.cache
+def compiled_launcher() -> ctypes.CDLL:
+    """Raises OSError if no C compiler works. Compiling takes a tenth of a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        target, compiler = Path(folder, "launch.so"), shlex.split(os.environ.get("CC", "cc"))
+        flags = ["-O2", "-shared", "-fPIC", "-nostdlib", "-fno-stack-protector", "-o", str(target)]
+        source = str(Path(__file__).with_suffix(".c"))
+        built = subprocess.run([*compiler, *flags, source], capture_output=True, text=True, check=False)
+        if built.returncode:
+            raise OSError(f"{compiler[0]} failed: {built.stderr.strip()}")
+        launcher = ctypes.CDLL(str(target))
+    launcher.replay.argtypes = [c_void_p, c_char_p, c_int64, c_void_p]
+    launcher.release.argtypes = [c_void_p]
+    return launcher
 
-    def __init__(self, kernel: LoadedKernel, programs: int, arguments: Sequence[Argument]) -> None:
-        self.kernel, self._lock = kernel, threading.Lock()
-        self._sizes = (programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
-        self._addressed = [argument.place for argument in arguments if isinstance(argument, Address)]
-        maps = [argument for argument in arguments if isinstance(argument, TensorMap)]
-        self.places = self._addressed + [tensor_map.place for tensor_map in maps]
 
-        # The addresses come first, then the scalars at 8 bytes each, then the aligned tensor maps.
-        self._values = ctypes.create_string_buffer(8 * len(arguments) + _MAP_BYTES * (len(maps) + 1))
-        start = ctypes.addressof(self._values)
-        next_address, next_scalar = start, start + 8 * len(self._addressed)
-        next_map = -(-(start + 8 * len(arguments)) // _MAP_BYTES) * _MAP_BYTES
-        locations, self._maps = [], []
-        for argument in arguments:
-            if isinstance(argument, Address):
-                locations.append(next_address)
-                next_address += 8
-            elif isinstance(argument, Scalar):
-                struct.pack_into(argument.code, self._values, next_scalar - start, argument.value)
-                locations.append(next_scalar)
-                next_scalar += 8
-            else:
-                self._maps.append(_EncodedMap(argument, next_map, kernel.context))
-                locations.append(next_map)
-                next_map += _MAP_BYTES
-        self._arguments = (c_void_p * len(locations))(*locations)
-        self._pack = struct.Struct(f"{len(self._addressed)}Q").pack_into
+@functools.cache
+def _launcher() -> ctypes.CDLL:
+    launcher = compiled_launcher()
+    table = (c_void_p * len(_DRIVER_FUNCTIONS)).in_dll(launcher, "driver")
+    table[:] = [ctypes.cast(getattr(driver.library(), name), c_void_p).value for name in _DRIVER_FUNCTIONS]
+    return launcher
 
-    def _bind(self, addresses: list[Any]) -> None:
-        self._pack(self._values, 0, *[addresses[place] for place in self._addressed])
-        for encoded in self._maps:
-            if addresses[encoded.place] != encoded.address:
-                encoded.move_to(addresses[encoded.place])
 
-    def __call__(self, tensors: list[Any], addresses: list[Any], stream: int) -> None:
-        function, context, _, _ = self.kernel
+def _start(table: array) -> int:
+    return table.buffer_info()[0]
+
+
+class LaunchRun:
+    """An action of a plan. Each launch comes with the terms of its step's slots and sizes."""
+
+    def __init__(self, launches: Sequence[tuple[KernelLaunch, Sequence[Any], Sequence[Term]]]) -> None:
+        arguments = [argument for launch, _, _ in launches for argument in launch.arguments]
+        map_count = sum(isinstance(argument, TensorMap) for argument in arguments)
+        bound = array("q", bytes(8 * (len(launches) + len(arguments) + 2 * map_count)))
+        pointers = array("q", bytes(8 * len(arguments)))
+        encoded = array("q", bytes(MAP_BYTES * (map_count + 1)))
+        first_encoded = -(-_start(encoded) // MAP_BYTES) * MAP_BYTES
+
+        terms: list[Term] = []
+        maps: list[tuple[int, ...]] = []
+        described, position = array("q"), 0
+        for launch, addresses, sizes in launches:
+            first_term, first_map, first_pointer = len(terms), len(maps), _start(pointers) + 8 * position
+            terms.append(sizes[0])
+            for argument in launch.arguments:
+                # A narrower argument is read from the low bytes of its value.
+                pointers[position] = _start(bound) + 8 * len(terms)
+                if isinstance(argument, Address):
+                    terms.append(addresses[argument.slot])
+                elif isinstance(argument, Integer):
+                    terms.append(sizes[argument.size])
+                elif isinstance(argument, Float):
+                    terms.append(Term(0, 0, struct.unpack("I", struct.pack("f", argument.value))[0]))
+                else:
+                    pointers[position] = first_encoded + MAP_BYTES * len(maps)
+                    layout = (*_MAP_DTYPES[argument.dtype], *argument.box, argument.swizzle)
+                    maps.append((pointers[position], *range(len(terms), len(terms) + 3), *layout))
+                    terms += [addresses[argument.slot], sizes[argument.rows], sizes[argument.columns]]
+                position += 1
+            kernel = launch.function, launch.threads, launch.shared_bytes, first_pointer
+            described.extend((*kernel, first_term, len(terms), first_map, len(maps), 0, 0))
+
+        term_table, map_table = (array("q", [field for row in rows for field in row]) for rows in (terms, maps))
+        calls_before_graph = 1 if USES_GRAPHS and len(launches) >= _LEAST_GRAPH_NODES else -1
+        tables = described, term_table, bound, map_table
+        context = driver.primary_context(launches[0][0].gpu).value or 0
+        run = array("q", [context, len(launches), *map(_start, tables), calls_before_graph, 0, 0, 0])
+        self._memory, self._run, self._lock = (*tables, pointers, encoded), _start(run), threading.Lock()
+        self._replay = _launcher().replay
+        weakref.finalize(self, _release, _launcher(), run).atexit = False
+
+    def __call__(self, tensors: list[Any], values: list[int], stream: int) -> None:
+        packed = struct.pack(f"{len(values)}q", *values)
         with self._lock:
-            self._bind(addresses)
-            driver.call(
-                "cuLaunchKernel",
-                function,
-                *self._sizes,
-                c_void_p(stream),
-                self._arguments,
-                None,
-                context=context,
-            )
-
-    def add_to(self, graph: c_void_p, after: c_void_p | None, addresses: list[Any]) -> c_void_p:
-        """A new node of `graph`, which keeps its own copy of the arguments."""
-        node = _NodeParameters(self.kernel.function, self._sizes, ctypes.addressof(self._arguments), None)
-        earlier = (None, ctypes.c_size_t(0)) if after is None else (byref(after), ctypes.c_size_t(1))
-        with self._lock:
-            self._bind(addresses)
-            return driver.created("cuGraphAddKernelNode", graph, *earlier, byref(node))
+            status = self._replay(self._run, packed, len(values), stream)
+        if status:
+            driver.check("a kernel launch", status)
 
 
-class _EncodedMap:
-    def __init__(self, described: TensorMap, location: int, context: c_void_p) -> None:
-        self.place, self.address = described.place, None
-        self._described, self._location, self._context = described, c_void_p(location), context
-        rows, columns = described.shape
-        self._is_small = rows * columns * _MAP_DTYPES[described.dtype][1] < 128 * 1024
-
-    def move_to(self, address: Any) -> None:
-        if self.address is None:
-            self._encode(c_void_p(address))
-        else:
-            driver.call("cuTensorMapReplaceAddress", self._location, c_void_p(address), context=self._context)
-        if self._is_small:  # drivers up to CUDA 13.1 set a bit that CUTLASS and Triton clear for these
-            c_uint64.from_address((self._location.value or 0) + 8).value &= ~(1 << 21)
-        self.address = address
-
-    def _encode(self, address: c_void_p) -> None:
-        _, dtype, (rows, columns), box, swizzle = self._described
-        code, item_bytes = _MAP_DTYPES[dtype]
-        sizes, strides = (c_uint64 * 2)(columns, rows), (c_uint64 * 1)(columns * item_bytes)
-        layout = (sizes, strides, (c_uint32 * 2)(*box[::-1]), (c_uint32 * 2)(1, 1))
-        options = (0, swizzle, _L2_PROMOTION_128, 0)  # not interleaved, and zero outside the matrix
-        driver.call(
-            "cuTensorMapEncodeTiled",
-            self._location,
-            code,
-            2,
-            address,
-            *layout,
-            *options,
-            context=self._context,
-        )
+def _release(launcher: ctypes.CDLL, run: array) -> None:
+    launcher.release(_start(run))

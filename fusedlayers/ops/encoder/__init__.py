@@ -1,0 +1,1 @@
+"""Several blocks of an encoder as one op."""

@@ -1,0 +1,146 @@
+"""What the two kinds of block share: the norm, the residual, and the products at either end."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from fusedlayers.backends.protocols.common import NO_DROPOUT
+from fusedlayers.backends.protocols.norm import Residual
+from fusedlayers.encoder.description import Block
+from fusedlayers.ops.encoder.context import Context
+from fusedlayers.ops.encoder.projection import Product
+from fusedlayers.ops.op import norm_input_dtype
+from fusedlayers.runtime.planner import Slot
+
+
+class Hidden(NamedTuple):
+    """The states between two blocks."""
+
+    values: Slot
+    operand: Slot | None = None  # a copy for the next block's first product
+
+
+class InnerGrads(NamedTuple):
+    projected: Slot  # the gradient of the first product's result
+    partials: Slot | None  # partial sums of its columns
+    hidden: Any  # not a gradient: the last product's operand
+
+
+def outputs_for_next(context: Context, like: Slot, following: Block | None) -> Hidden:
+    """Under autocast a norm writes its result twice, which saves the next block a cast."""
+    dtype = context.plan.dtypes.get(context.precision.products, like.dtype)
+    needs_cast = following is not None and not following.norm_first and dtype != like.dtype
+    return Hidden(like, context.plan.empty(like.shape, dtype) if needs_cast else None)
+
+
+class PlannedBlock(ABC):
+    """`forward` leaves slots on the object. Those that `backward` reads are kept for it."""
+
+    def __init__(self, context: Context, block: Any, site: int) -> None:
+        self.context, self.block = context, block
+        self.inner_dropout = context.dropout(block.inner_dropout, site)
+        self.dropout = context.dropout(block.dropout, site + 1)
+        self.norm = context.norm(block.norm)
+        self.recomputes_from: PlannedBlock | None = None
+
+    @abstractmethod
+    def inner_forward(self, operand: Slot, keep: bool) -> Slot:
+        """From the first product's operand to the last one's."""
+
+    @abstractmethod
+    def inner_backward(self, grad_branch: Slot) -> InnerGrads: ...
+
+    def forward(self, states: Hidden, keep: bool, following: Block | None) -> Hidden:
+        context, block, x = self.context, self.block, states.values
+        kernels, plan, rows = context.kernels, context.plan, context.rows
+        name = plan.host.dtype_names[x.dtype]
+        self.x, self.width, self.compute = x, x.shape[-1], plan.dtypes[context.precision.products or name]
+        self.first = Product(context, block.projections, self.compute)
+        self.last = Product(context, [block.out], self.compute)
+        self.stats = plan.empty((rows.total, 2), plan.float32) if keep else None
+        if block.norm_first:
+            self.operand = plan.empty((rows.total, self.width), self.compute)
+            kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)
+        elif states.operand or x.dtype == self.compute:
+            self.operand = states.operand or x
+        else:
+            self.operand = kernels.cast_rows(plan, rows, x, self.compute)
+
+        branch = self.last.forward(self.inner_forward(self.operand, keep), with_bias=False)
+        result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
+        out, second = outputs_for_next(context, plan.empty(x.shape, result), following)
+        residual = Residual(x, self.last.bias, self.dropout)
+        self.summed = None
+        if block.norm_first:
+            kernels.norm_forward(plan, rows, branch, out, None, residual, second_out=second)
+        else:
+            kept_as = norm_input_dtype(plan, self.width, result)
+            self.summed = plan.empty((rows.total, self.width), kept_as) if keep else None
+            kernels.norm_forward(
+                plan, rows, branch, out, self.norm, residual, summed=self.summed, stats=self.stats, second_out=second
+            )
+        return Hidden(out, second)
+
+    def _operand_again(self) -> Slot:
+        context, source = self.context, self.recomputes_from
+        if source is None or source.summed is None:
+            return self.operand
+        operand = context.plan.empty((context.rows.total, self.width), self.compute)
+        context.kernels.norm_forward(context.plan, context.rows, source.summed, operand, source.norm)
+        return operand
+
+    def backward(self, grad_out: Slot, wants_x: bool) -> Slot | None:
+        context, block, first = self.context, self.block, self.first
+        grad_residual, grad_branch = self._residual_backward(grad_out, wants_x)
+        grad_projected, partials, hidden = self.inner_backward(grad_branch)
+        first.bias_gradients(partials)
+
+        # The two products come together, so that BLAS breaks the run of launches only once.
+        operand = self._operand_again() if first.wants_weights else None
+        if self.last.wants_weights:
+            self.last.weight_gradients(grad_branch, hidden)
+        if operand:
+            first.weight_gradients(grad_projected, operand)
+
+        if not block.norm_first:
+            return first.input_gradient(grad_projected, grad_residual) if wants_x else None
+        vectors = block.norm.weight, block.norm.bias, None
+        grad_x = context.plan.empty(self.x.shape, self.x.dtype) if wants_x else None
+        if wants_x or context.wants_any(vectors):
+            partials = context.kernels.norm_backward(
+                context.plan,
+                context.rows,
+                first.input_gradient(grad_projected),
+                self.norm,
+                NO_DROPOUT,
+                context.wants_any(vectors),
+                summed=self.x,
+                stats=self.stats,
+                grad_skip=grad_out,
+                grad_summed=grad_x,
+            )
+            context.finish_sums(partials, vectors, [self.width] * 3)
+        return grad_x
+
+    def _residual_backward(self, grad_out: Slot, wants_x: bool) -> tuple[Slot | None, Any]:
+        """Gradients of a post-norm block's residual, and of the last product's result."""
+        context, block, plan = self.context, self.block, self.context.plan
+        ends_in_norm = not block.norm_first
+        grad_residual = plan.empty(self.x.shape, self.x.dtype) if ends_in_norm and wants_x else None
+        twin = grad_residual if ends_in_norm else grad_out
+        shares_twin = twin is not None and not block.dropout and twin.dtype == self.compute
+        grad_branch = None if shares_twin else plan.empty((context.rows.total, self.width), self.compute)
+        vectors = (*(block.norm[:2] if ends_in_norm else (None, None)), block.out.bias)
+        partials = context.kernels.norm_backward(
+            plan,
+            context.rows,
+            grad_out,
+            self.norm if ends_in_norm else None,
+            self.dropout,
+            context.wants_any(vectors),
+            summed=self.summed,
+            stats=self.stats if ends_in_norm else None,
+            grad_summed=grad_residual,
+            grad_branch=grad_branch,
+        )
+        context.finish_sums(partials, vectors, [self.width] * 3)
+        return grad_residual, twin if shares_twin else grad_branch

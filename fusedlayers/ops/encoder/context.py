@@ -1,0 +1,53 @@
+"""What the parts of one segment share while it is planned."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+from fusedlayers.backends.protocols.attention import AttentionKernels, KeyBias, Sequences
+from fusedlayers.backends.protocols.common import Dropout
+from fusedlayers.backends.protocols.matmul import MatmulKernels
+from fusedlayers.backends.protocols.norm import NormKernels, NormWeights
+from fusedlayers.backends.protocols.tokens import TokenKernels
+from fusedlayers.encoder.description import Norm, Precision
+from fusedlayers.runtime.planner import Planner, Slot
+
+
+class EncoderKernels(AttentionKernels, MatmulKernels, NormKernels, TokenKernels, Protocol):
+    pass
+
+
+class Context:
+    def __init__(
+        self,
+        kernels: EncoderKernels,
+        plan: Planner,
+        inputs: Mapping[str, Slot],
+        sequences: Sequences,
+        precision: Precision,
+        causal: bool,
+    ) -> None:
+        self.kernels, self.plan, self.inputs = kernels, plan, inputs
+        self.sequences, self.rows, self.precision, self.causal = sequences, sequences.rows, precision, causal
+        self.key_bias: KeyBias | None = None  # the first attention block makes it
+        # For backward:
+        self.wanted: Collection[str] = ()
+        self.grads: dict[str, Slot | None] = {}
+
+    def slot(self, name: str | None) -> Slot | None:
+        return None if name is None else self.inputs[name]
+
+    def norm(self, norm: Norm) -> NormWeights:
+        return NormWeights(self.slot(norm.weight), self.slot(norm.bias), norm.eps, norm.rms)
+
+    def dropout(self, rate: float, site: int) -> Dropout:
+        return Dropout(rate, self.inputs["seed"] if rate else None, site)
+
+    def wants_any(self, names: Sequence[str | None]) -> bool:
+        return any(name in self.wanted for name in names)
+
+    def finish_sums(self, partials: Slot | None, names: Sequence[str | None], widths: Sequence[int]) -> None:
+        """Give each wanted vector its gradient, from partial sums that lie side by side."""
+        if partials is not None:
+            vectors = [self.slot(name) if name in self.wanted else None for name in names]
+            grads = self.kernels.finish_sums(self.plan, partials, vectors, widths)
+            self.grads.update({name: grad for name, grad in zip(names, grads, strict=True) if name and grad})

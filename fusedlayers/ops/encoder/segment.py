@@ -1,0 +1,174 @@
+"""A segment: consecutive blocks that run as one plan and one autograd node.
+
+Its fixed inputs are the parameters that its description names. The varying ones are:
+
+- `x`, or with embeddings each table's ids;
+- `key_mask` [batch or 1, length] and `mask` [batch, heads, length or 1 each, length], additive or true where
+  hidden; the rotary tables `cos` and `sin`; dropout's `seed`;
+- to skip padding, either a mask that `index.py` names, or the fields of a `TokenIndex`. Without its `counts`,
+  `origins` has one entry for each row in use.
+"""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from fusedlayers.backends.protocols.attention import Sequences
+from fusedlayers.backends.protocols.common import Rows
+from fusedlayers.encoder.checks import ArgumentError, check_block, check_embeddings, require_shape, sides
+from fusedlayers.encoder.description import AttentionBlock, Block, Embeddings, Precision, parameter_names
+from fusedlayers.ops.encoder.attention import MASKS, PlannedAttention
+from fusedlayers.ops.encoder.block import Hidden, PlannedBlock
+from fusedlayers.ops.encoder.context import Context, EncoderKernels
+from fusedlayers.ops.encoder.embeddings import PlannedEmbeddings
+from fusedlayers.ops.encoder.index import PADDING, VISIBLE, BatchOp, plan_index
+from fusedlayers.ops.encoder.mlp import PlannedMlp
+from fusedlayers.ops.op import MAX_ROWS, Grads
+from fusedlayers.runtime.host import FLOAT_DTYPES
+from fusedlayers.runtime.planner import Slot
+
+
+class Segment(NamedTuple):
+    blocks: tuple[Block, ...]
+    precision: Precision
+    embeddings: Embeddings | None = None
+    first_block: int = 0  # its place among the blocks that share a seed, each with dropout sites of its own
+    causal: bool = False
+    sequence_first: bool = False
+    # When padding is skipped: whether `x` and the result are packed rows, as between two segments.
+    takes_rows: bool = False
+    returns_rows: bool = False
+    copies_x: bool = False  # so that the caller may change `x` before backward
+
+
+class SegmentOp(BatchOp):
+    name = "segment"
+    STRIDED = MASKS
+    kernels: EncoderKernels
+    options: Segment
+    inputs: dict[str, Slot]
+
+    @staticmethod
+    def needs_seed(options: Segment) -> bool:
+        rates = [block.inner_dropout + block.dropout for block in options.blocks]
+        return sum(rates) + (options.embeddings.dropout if options.embeddings else 0) > 0
+
+    @staticmethod
+    def axes(options: Segment) -> dict[str, str]:
+        tables = options.embeddings.tables if options.embeddings else ()
+        return {
+            **dict.fromkeys((VISIBLE, PADDING, "token_rows", "key_mask", "cos", "sin"), "bl"),
+            **dict.fromkeys([table.ids for table in tables], "bl"),
+            "x": "r" if options.takes_rows else "lb" if options.sequence_first else "bl",
+            "mask": "b.ll",
+            "cu_seqlens": "c",
+            "origins": "r",
+            "counts": "",
+            "seed": "",
+        }
+
+    def _grid(self) -> tuple[int, int]:
+        inputs, options = self.inputs, self.options
+        if options.embeddings or options.takes_rows:
+            name = options.embeddings.tables[0].ids if options.embeddings else "token_rows"
+            return inputs[name].shape[0], inputs[name].shape[-1]
+        first, second = (*inputs["x"].shape, 1)[:2]
+        return (second, first) if options.sequence_first else (first, second)
+
+    def check(self) -> None:
+        inputs, options, (batch, length) = self.inputs, self.options, self._grid()
+        width = sides(options.blocks[0].out, inputs)[1]
+        grid = (length, batch) if options.sequence_first else (batch, length)
+        shapes: dict[str, Any] = dict.fromkeys((VISIBLE, PADDING, "token_rows"), (batch, length))
+        shapes["x"] = (*(inputs["origins"].shape if options.takes_rows else grid), width)
+        shapes |= {"key_mask": ((batch, 1), length), "cu_seqlens": (batch + 1,), "counts": (3,), "seed": (2,)}
+        if options.embeddings:
+            check_embeddings(options.embeddings, inputs, width)
+            shapes |= {table.ids: ((batch, 1), length) for table in options.embeddings.tables}
+        self._require(shapes)
+        for block in options.blocks:
+            check_block(block, inputs, width)
+            if isinstance(block, AttentionBlock):
+                table = (batch, 1), length, block.heads.head_size // 2 * 2
+                mask = (batch, 1), (block.heads.query_heads, 1), (length, 1), length
+                self._require({"mask": mask, "cos": table, "sin": table})
+        if batch * length > MAX_ROWS:
+            raise ArgumentError(f"there are more than {MAX_ROWS} tokens")
+        if "x" in inputs and self.plan.host.dtype_names.get(inputs["x"].dtype) not in FLOAT_DTYPES:
+            raise ArgumentError(f"a block got hidden states of dtype {inputs['x'].dtype}")
+
+    def _require(self, shapes: dict[str, Any]) -> None:
+        for name, shape in shapes.items():
+            if name in self.inputs:
+                require_shape(name, self.inputs[name], *shape)
+
+    def _sequences(self) -> tuple[Sequences, Any]:
+        """Also each position's row, if the tokens are packed."""
+        inputs, (batch, length), sequence_first = self.inputs, self._grid(), self.options.sequence_first
+        total = batch * length
+        if VISIBLE in inputs or PADDING in inputs:
+            # Only inference comes here. It promises a sequence the same bits whatever else is in the batch.
+            cu_seqlens, origins, token_rows, counts = plan_index(self.kernels, self.plan, inputs)
+            real_tokens = counts._replace(shape=(1,), offset=4, aligned=False)
+            rows = Rows(total, True, total, real_tokens)
+            return Sequences(batch, length, rows, sequence_first, cu_seqlens, origins), token_rows
+        if "origins" not in inputs:
+            return Sequences(batch, length, Rows(total), sequence_first), None
+        origins, live = inputs["origins"], inputs.get("counts")
+        rows = Rows(origins.shape[0], True, live and total, live)
+        sequences = Sequences(batch, length, rows, sequence_first, inputs["cu_seqlens"], origins, True)
+        return sequences, inputs["token_rows"]
+
+    def forward(self, keep: bool) -> tuple[Slot, tuple[()]]:
+        kernels, plan, options = self.kernels, self.plan, self.options
+        sequences, self.token_rows = self._sequences()
+        context = Context(kernels, plan, self.inputs, sequences, options.precision, options.causal)
+        self.context, packed = context, sequences.rows.packed
+        self.embeddings = options.embeddings and PlannedEmbeddings(context, options.embeddings, site=0)
+        if self.embeddings:
+            states = self.embeddings.forward(keep, options.blocks[0])
+        elif packed and not options.takes_rows:
+            states = Hidden(kernels.pack_tokens(plan, self.inputs["x"], sequences))
+        else:
+            states = self._given(self.inputs["x"], keep)
+
+        self.blocks: list[PlannedBlock] = []
+        followers = (*options.blocks[1:], None)
+        for index, (block, following) in enumerate(zip(options.blocks, followers, strict=True)):
+            kind = PlannedAttention if isinstance(block, AttentionBlock) else PlannedMlp
+            planned = kind(context, block, site=1 + 2 * (options.first_block + index))
+            if packed and kind is PlannedMlp and self.blocks and not (block.norm_first or states.operand):
+                planned.recomputes_from = self.blocks[-1]  # 1% more time for 8% less memory
+            states = planned.forward(states, keep, following)
+            self.blocks.append(planned)
+        if packed and not options.returns_rows:
+            return kernels.unpack_tokens(plan, states.values, sequences, self.token_rows), ()
+        return states.values, ()
+
+    def _given(self, x: Slot, keep: bool) -> Hidden:
+        if not (keep and self.options.copies_x) or self.options.blocks[0].norm_first:
+            return Hidden(x)
+        dtype = self.plan.dtypes.get(self.options.precision.products, x.dtype)
+        return Hidden(x, self.kernels.cast_rows(self.plan, self.context.rows, x, dtype))
+
+    def backward(self, grad_out: Slot, saved: Any, wanted: Collection[str]) -> Grads:
+        kernels, plan, options, context = self.kernels, self.plan, self.options, self.context
+        context.wanted, packed = wanted, context.rows.packed
+        # Whether a gradient is wanted before each block, and after the last.
+        flows = [context.wants_any(parameter_names(options.embeddings) if options.embeddings else ["x"])]
+        for block in options.blocks:
+            masks = MASKS if isinstance(block, AttentionBlock) else ()
+            flows.append(flows[-1] or context.wants_any([*parameter_names(block), *masks]))
+
+        grad: Any = grad_out
+        if packed and not options.returns_rows:
+            grad = kernels.pack_tokens(plan, grad, context.sequences)
+        for index, planned in reversed(list(enumerate(self.blocks))):
+            if flows[index + 1]:
+                grad = planned.backward(grad, flows[index])
+        if flows[0] and self.embeddings:
+            self.embeddings.backward(grad)
+        elif flows[0] and packed and not options.takes_rows:
+            context.grads["x"] = kernels.unpack_tokens(plan, grad, context.sequences, self.token_rows)
+        else:
+            context.grads["x"] = grad
+        return context.grads
