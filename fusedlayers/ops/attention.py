@@ -2,7 +2,18 @@
 
 from collections.abc import Collection
 
-from fusedlayers.backends.arguments import Attention, Rows, Sequences, key_bias_shape
+from fusedlayers.backends import arguments
+from fusedlayers.backends.protocols.attention import (
+    Attention,
+    Columns,
+    Heads,
+    KeyBias,
+    Sequences,
+    key_bias_shape,
+    softmax_stats_shape,
+)
+from fusedlayers.backends.protocols.common import Dropout, Rows
+from fusedlayers.encoder.description import HeadLayout
 from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import Grads, Layout
@@ -28,25 +39,26 @@ class AttentionBlock(Block):
         inputs = self.inputs
         if inputs.slots is not None:
             batch, length = inputs.slots.shape
-            rows_read = self.count if inputs.row_count is None else 0
-            return Sequences(batch, length, self.count, False, inputs.starts, inputs.origins, rows_read)
+            rows = Rows(self.count, True, live=inputs.row_count)
+            return Sequences(
+                batch, length, rows, False, inputs.starts, inputs.origins, inputs.row_count is None
+            )
         shape = inputs.x.shape
         if self.options.sequence_first:
-            return Sequences(shape[1], shape[0], self.count, True, None, None)
-        return Sequences(shape[0], shape[1], self.count, False, None, None)
+            return Sequences(shape[1], shape[0], Rows(self.count), True)
+        return Sequences(shape[0], shape[1], Rows(self.count))
 
-    def _attention(self, sequences: Sequences, key_bias: Slot | None, key_extents: Slot | None) -> Attention:
+    def _layout(self) -> HeadLayout:
+        heads = self.options.heads
+        return HeadLayout(heads, heads, self.width // heads, (self.width // heads) ** -0.5)
+
+    def _heads(self, matrix: Slot) -> Heads:
+        return Heads(*(Columns(matrix, part * self.width) for part in range(3)))
+
+    def _attention(self, sequences: Sequences, key_bias: KeyBias | None) -> Attention:
         options, inputs = self.options, self.inputs
-        return Attention(
-            sequences,
-            options.heads,
-            options.causal,
-            options.inner_dropout,
-            inputs.seed,
-            inputs.mask,
-            key_bias,
-            key_extents,
-        )
+        dropout = Dropout(options.inner_dropout, inputs.seed, 0)
+        return Attention(sequences, self._layout(), options.causal, dropout, inputs.mask, key_bias)
 
     def check(self) -> None:
         super().check()
@@ -72,8 +84,7 @@ class AttentionBlock(Block):
 
     def _stats_shape(self, sequences: Sequences) -> tuple[int, ...]:
         masked = self.inputs.key_mask is not None or self.inputs.mask is not None
-        # Rows are padded to 16 values so that kernels can load them in wide pieces.
-        return sequences.batch * self.options.heads * (3 if masked else 1), (sequences.length + 15) // 16 * 16
+        return softmax_stats_shape(sequences, self._layout(), masked)
 
     def inner_layouts(self) -> dict[str, Layout]:
         plan, sequences = self.plan, self._sequences()
@@ -87,21 +98,21 @@ class AttentionBlock(Block):
         return layouts
 
     def inner_forward(
-        self, rows: Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool
+        self, rows: arguments.Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool
     ) -> tuple[Slot, dict[str, Slot | None]]:
         kernels, plan, options, inputs = self.kernels, self.plan, self.options, self.inputs
         sequences = self._sequences()
         qkv = kernels.linear(plan, rows, operand, weight, options.weights_out_in, bias)
         if inputs.cos is not None:
-            kernels.rotate(plan, qkv, inputs.cos, inputs.sin, sequences, row_count=rows.live)
-        key_bias = key_extents = None
+            kernels.rotate(plan, self._heads(qkv), self._layout(), inputs.cos, inputs.sin, sequences)
+        key_bias = None
         if inputs.key_mask is not None:
             only_mask = inputs.mask is None and not options.causal
-            key_bias, key_extents = kernels.scan_key_mask(plan, inputs.key_mask, sequences, only_mask)
+            key_bias = kernels.scan_key_mask(plan, inputs.key_mask, sequences, only_mask)
         context = plan.empty((self.count, self.width), self.compute)
         stats = plan.empty(self._stats_shape(sequences), plan.float32) if keep else None
         kernels.attention_forward(
-            plan, qkv, self._attention(sequences, key_bias, key_extents), context, stats
+            plan, self._heads(qkv), self._attention(sequences, key_bias), context, stats
         )
         if not keep:
             return context, {}
@@ -109,8 +120,8 @@ class AttentionBlock(Block):
             "projected": qkv,
             "context": context,
             "softmax_stats": stats,
-            "key_bias": key_bias,
-            "key_extents": key_extents,
+            "key_bias": key_bias and key_bias.values,
+            "key_extents": key_bias and key_bias.extents,
         }
 
     def inner_backward(
@@ -123,22 +134,22 @@ class AttentionBlock(Block):
     ) -> InnerGrads:
         kernels, plan, inputs = self.kernels, self.plan, self.inputs
         sequences = self._sequences()
-        attention = self._attention(sequences, saved.key_bias, saved.key_extents)
-        qkv, stats, rotary = saved.projected, saved.softmax_stats, inputs.cos is not None
+        attention = self._attention(sequences, saved.key_bias and KeyBias(saved.key_bias, saved.key_extents))
+        qkv, stats, rotary = self._heads(saved.projected), saved.softmax_stats, inputs.cos is not None
         weight = self.operand(inputs.out_weight)
         grad_context = kernels.linear(plan, self.rows, grad_branch, weight, not self.options.weights_out_in)
         grad_qkv = plan.empty((self.count, 3 * self.width), self.compute)
+        grad_heads = self._heads(grad_qkv)
         expectations, partials = kernels.attention_backward(
-            plan, qkv, attention, saved.context, stats, grad_context, grad_qkv, want_partials and not rotary
+            plan, qkv, attention, saved.context, stats, grad_context, grad_heads, want_partials and not rotary
         )
         if rotary:
-            partials = kernels.rotate(plan, grad_qkv, inputs.cos, inputs.sin, sequences, True, want_partials)
+            partials = kernels.rotate(
+                plan, grad_heads, attention.layout, inputs.cos, inputs.sin, sequences, True, want_partials
+            )
         for name in ("key_mask", "mask"):
             if name in wanted:
                 mask = getattr(inputs, name)
-                if sequences.length == 1:  # a lone key's weight is 1; the kernel would leave rounding error
-                    grads[name] = plan.zeros(mask.shape, mask.dtype)
-                    continue
                 grads[name] = kernels.mask_gradient(
                     plan, qkv, attention, stats, grad_context, expectations, tuple(mask.shape), mask.dtype
                 )

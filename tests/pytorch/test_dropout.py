@@ -10,7 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import dispatch
-from fusedlayers.backends.arguments import Activation, Attention, Rows, Sequences
+from fusedlayers.backends.arguments import Activation, Rows
+from fusedlayers.backends.protocols import common
+from fusedlayers.backends.protocols.attention import Attention, Columns, Heads, Sequences
+from fusedlayers.encoder.description import HeadLayout
 from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import (
@@ -56,11 +59,13 @@ def attention_mask(seed, rate, batch, heads, length):
     """With equal scores and one-hot values, the context shows which weights survived."""
 
     def program(plan, slots):
-        sequences = Sequences(batch, length, batch * length, False, None, None)
+        sequences = Sequences(batch, length, common.Rows(batch * length))
         context = plan.empty((batch, length, heads, 64), torch.float16)
-        KERNELS.attention_forward(
-            plan, slots[0], Attention(sequences, heads, False, rate, slots[1], None), context, None
+        qkv = Heads(*(Columns(slots[0], part * heads * 64) for part in range(3)))
+        attention = Attention(
+            sequences, HeadLayout(heads, heads, 64, 0.125), False, common.Dropout(rate, slots[1], 0)
         )
+        KERNELS.attention_forward(plan, qkv, attention, context, None)
         return [context]
 
     columns = []

@@ -5,19 +5,16 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Attention, Sequences, key_bias_shape
+from fusedlayers.backends.protocols.attention import Attention, Heads, KeyBias, Sequences, key_bias_shape
 from fusedlayers.backends.triton.attention.backward import score_gradients
+from fusedlayers.backends.triton.attention.planes import context_head, find_heads, find_plane, load_head
 from fusedlayers.backends.triton.attention.scores import (
-    KEY,
     MINUS_INFINITY,
-    QUERY,
-    VALUE,
-    find_plane,
-    load_head,
     load_softmax_stats,
     load_statistic,
+    unless_lone_key,
 )
-from fusedlayers.backends.triton.attention.spec import AttentionArguments
+from fusedlayers.backends.triton.attention.spec import AttentionArguments, broadcast_strides
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv
 from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Planner, Slot
@@ -52,7 +49,7 @@ def _key_bias(
 @Kernel
 def _scan_key_mask_kernel(
     key_mask: tl.tensor,
-    starts: tl.tensor,
+    cu_seqlens: tl.tensor,
     origins: tl.tensor,
     key_bias: tl.tensor,
     key_extents: tl.tensor,
@@ -65,9 +62,9 @@ def _scan_key_mask_kernel(
     sequence = tl.program_id(0).to(tl.int64)
     row = key_mask + sequence * batch_stride
     count = length
-    if starts is not None:
-        start = tl.load(starts + sequence)
-        count = tl.load(starts + sequence + 1) - start
+    if cu_seqlens is not None:
+        start = tl.load(cu_seqlens + sequence)
+        count = tl.load(cu_seqlens + sequence + 1) - start
         origins += start
 
     # A key 1e4 below the best one has no weight, unless another mask hides the best one.
@@ -98,16 +95,14 @@ def _scan_key_mask_kernel(
     tl.store(key_extents + 3 * sequence + 2, end)
 
 
-def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask: bool) -> tuple[Slot, Slot]:
+def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask: bool) -> KeyBias:
     """An fp32 bias for each sequence's keys, and the extents that let attention skip hidden blocks."""
-    batch, length, _, _, starts, origins, _ = sequences
     key_bias = plan.empty(key_bias_shape(sequences), plan.float32)
-    key_extents = plan.empty((batch, 3), plan.int32)
-    batch_stride, key_stride = key_mask.strides
-    scalars = (length, key_bias.shape[1], batch_stride if key_mask.shape[0] > 1 else 0, key_stride)
-    tensors = (key_mask, starts, origins, key_bias, key_extents)
-    _scan_key_mask_kernel.launch(plan, batch, tensors, scalars, _ScanSpec(only_mask, warps=4))
-    return key_bias, key_extents
+    key_extents = plan.empty((sequences.batch, 3), plan.int32)
+    scalars = (sequences.length, key_bias.shape[1], *broadcast_strides(key_mask))
+    tensors = (key_mask, sequences.cu_seqlens, sequences.origins, key_bias, key_extents)
+    _scan_key_mask_kernel.launch(plan, sequences.batch, tensors, scalars, _ScanSpec(only_mask, warps=4))
+    return KeyBias(key_bias, key_extents)
 
 
 @Kernel
@@ -116,8 +111,10 @@ def _mask_gradient_kernel(
     stats: tl.tensor,
     expectations: tl.tensor,
     grad_mask: tl.tensor,
-    qkv: tl.tensor,
-    starts: tl.tensor,
+    q_matrix: tl.tensor,
+    k_matrix: tl.tensor,
+    v_matrix: tl.tensor,
+    cu_seqlens: tl.tensor,
     origins: tl.tensor,
     key_bias: tl.tensor,
     key_extents: tl.tensor,
@@ -134,6 +131,7 @@ def _mask_gradient_kernel(
     mask_key_stride: tl.int64,
     threshold: tl.uint32,
     keep_scale: tl.float32,
+    site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
     # A program owns one tile of the mask's gradient, and sums over the axes that the mask broadcasts.
@@ -152,6 +150,7 @@ def _mask_gradient_kernel(
         mask_query_stride,
         mask_key_stride,
         threshold,
+        site,
     )
 
     total = tl.zeros((spec.block_queries, spec.block_keys), tl.float32)
@@ -159,16 +158,19 @@ def _mask_gradient_kernel(
         sequence = mask_plane // mask_heads + step // blocks // heads
         index = sequence * spec.heads + mask_plane % mask_heads + step // blocks % heads
         query = (mask_block + step % blocks) * spec.block_queries
-        plane = find_plane(index, starts, origins, key_bias, key_extents, mask, seed, scalars, spec)
-        q = load_head(qkv, QUERY, 3, query, spec.block_queries, plane, spec)
-        k = load_head(qkv, KEY, 3, key, spec.block_keys, plane, spec)
-        v = load_head(qkv, VALUE, 3, key, spec.block_keys, plane, spec)
-        grad = load_head(grad_context, 0, 1, query, spec.block_queries, plane, spec)
+        plane = find_plane(index, cu_seqlens, origins, key_bias, key_extents, mask, seed, scalars, spec)
+        q_head, k_head, v_head = find_heads(
+            q_matrix, k_matrix, v_matrix, spec.qkv, plane.column, plane.key_column
+        )
+        q = load_head(q_head, query, spec.block_queries, plane, spec)
+        k = load_head(k_head, key, spec.block_keys, plane, spec)
+        v = load_head(v_head, key, spec.block_keys, plane, spec)
+        grad = load_head(context_head(grad_context, plane, spec), query, spec.block_queries, plane, spec)
         expected = load_statistic(expectations, index, query, 0.0, False, plane, spec)
         softmax_stats = load_softmax_stats(stats, query, False, True, plane, spec)
         total += score_gradients(q, k, v, grad, softmax_stats, expected, query, key, True, plane, spec)
 
-    total *= keep_scale
+    total *= unless_lone_key(keep_scale, length, spec)
     keys = key + tl.arange(0, spec.block_keys)
     mine = grad_mask + mask_plane.to(tl.int64) * mask_queries * length + keys
     if mask_queries == 1:
@@ -180,7 +182,7 @@ def _mask_gradient_kernel(
 
 def mask_gradient(
     plan: Planner,
-    qkv: Slot,
+    qkv: Heads,
     attention: Attention,
     stats: Slot,
     grad_context: Slot,
@@ -189,6 +191,8 @@ def mask_gradient(
     dtype: DType,
 ) -> Slot:
     """The gradient of a key mask [batch, length] or of a full mask, whose first three sizes may be 1."""
+    if attention.sequences.cu_seqlens is not None:
+        raise ValueError("a mask's gradient needs padded rows, and these are packed")
     sequences, heads, queries, length = shape if len(shape) == 4 else (shape[0], 1, 1, shape[1])
     shared = AttentionArguments(plan, qkv, attention)
     spec = shared.by_queries

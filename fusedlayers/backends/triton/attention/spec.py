@@ -1,13 +1,19 @@
 """Describes one attention call, and picks its kernels' tiles."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusedlayers.backends.arguments import Attention, dropout_scalars
+from fusedlayers.backends.protocols.attention import Attention, Heads
 from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, next_power_of_2
 from fusedlayers.backends.triton.tiles import dot_precision
 from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.sizes import smaller
+
+_WIDEST_WINDOW = 2**30  # keeps `position + window` inside int32
+
+Placement = tuple[tuple[int, int], ...]  # the row stride and the first column of each of Q, K and V
 
 
 class AttentionTiles(NamedTuple):
@@ -20,22 +26,26 @@ class AttentionTiles(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionSpec(Spec):
-    heads: int
+    heads: int  # of queries
+    group: int  # how many of them share a head of keys and values
     head_size: int
-    width: int
     scale: float
+    window: int
+    qkv: Placement
+    grad_qkv: Placement
     block_queries: int
     block_keys: int
     block_head: int
     precision: str
-    interleaved: bool
+    sequence_first: bool
     packed: bool
     causal: bool
     dropout: bool
     key_bias: bool
     mask: bool
     mask_alignment: int  # divides the length and the mask's strides; above 1, its keys are adjacent
-    biased: bool
+    biased: bool  # by either mask
+    masks_every_tile: bool  # otherwise most tiles take a loop that applies no mask
     partial_rows: int  # tokens for each row of bias partial sums
 
 
@@ -65,43 +75,75 @@ def _tiles(
     return by_queries, by_queries, AttentionTiles(streamed, resident, 4, stages)
 
 
+def placement(heads: Heads) -> Placement:
+    return tuple((columns.matrix.shape[-1], columns.first) for columns in heads)
+
+
+def matrices(heads: Heads) -> tuple[Slot | None, ...]:
+    """None stands for the matrix before it. A kernel that knows so keeps fewer addresses in registers."""
+    q, k, v = (columns.matrix for columns in heads)
+    return q, None if k == q else k, None if v == k else v
+
+
+def broadcast_strides(mask: Slot) -> list[int]:
+    """Zero along an axis of size 1. Comparing the size with 1 would cost a plan for each outcome."""
+    strides = mask.strides or [math.prod(mask.shape[axis + 1 :]) for axis in range(len(mask.shape))]
+    return [stride * smaller(size - 1, 1) for size, stride in zip(mask.shape, strides, strict=True)]
+
+
 class AttentionArguments:
     """The specs of one call's kernels, and the arguments that they all take."""
 
-    def __init__(self, plan: Planner, qkv: Slot, attention: Attention) -> None:
-        sequences, heads, causal, rate, seed, mask, key_bias, key_extents = attention
-        batch, length, _, interleaved, starts, origins, _ = sequences
+    def __init__(
+        self, plan: Planner, qkv: Heads, attention: Attention, grad_qkv: Heads | None = None
+    ) -> None:
+        sequences, layout, causal, dropout, mask, key_bias = attention
+        batch, length, packed = sequences.batch, sequences.length, sequences.cu_seqlens is not None
         strides, mask_alignment = [0, 0, 0, 0], 1
         if mask is not None:
-            strides = [0 if size == 1 else step for size, step in zip(mask.shape, mask.strides, strict=True)]
-            if starts is None and strides[3] == 1 and all(size % 8 == 0 for size in (length, *strides[:3])):
+            strides = broadcast_strides(mask)
+            if not packed and all(size % 8 == 0 for size in (length, *strides[:3])) and strides[3] == 1:
                 mask_alignment = 8
-        self.plan, self.planes = plan, batch * heads
-        self.tensors = (qkv, starts, origins, key_bias, key_extents, mask, seed if rate else None)
-        self.scalars = (batch, length, *strides, *dropout_scalars(rate))
+        self.plan = plan
+        self.tensors = (
+            *matrices(qkv),
+            sequences.cu_seqlens,
+            sequences.origins,
+            *(key_bias or (None, None)),
+            mask,
+            dropout.seed if dropout.rate else None,
+        )
+        self.scalars = (batch, length, *strides, *dropout.scalars)
+        # Spare rows are cleared up to the count on the device, or else up to the one given here.
+        self.live_rows = sequences.rows.live if packed else None
+        self.rows_in_use = sequences.rows.total if sequences.has_spare_rows else 0
 
-        width = qkv.shape[-1] // 3
-        block_head = max(16, next_power_of_2(width // heads))
-        dropout_tiles = rate > 0 and (starts is None or block_head != 64)  # ragged rows waste the taller tile
-        tiles = _tiles(plan.chip, block_head, qkv.dtype == plan.float32, mask is not None, dropout_tiles)
+        dtype = qkv.q.matrix.dtype
+        block_head = max(16, next_power_of_2(layout.head_size))
+        dropout_tiles = dropout.rate > 0 and not (packed and block_head == 64)  # ragged rows waste tall tiles
+        tiles = _tiles(plan.chip, block_head, dtype == plan.float32, mask is not None, dropout_tiles)
         self.forward, self.by_queries, self.by_keys = (
             AttentionSpec(
-                heads=heads,
-                head_size=width // heads,
-                width=width,
-                scale=(width // heads) ** -0.5,
+                heads=layout.query_heads,
+                group=layout.query_heads // layout.key_heads,
+                head_size=layout.head_size,
+                scale=float(layout.scale),
+                window=min(layout.window, _WIDEST_WINDOW),
+                qkv=placement(qkv),
+                grad_qkv=() if grad_qkv is None else placement(grad_qkv),
                 block_queries=mine.queries,
                 block_keys=mine.keys,
                 block_head=block_head,
-                precision=dot_precision(plan, qkv.dtype),
-                interleaved=interleaved,
-                packed=starts is not None,
+                precision=dot_precision(plan, dtype),
+                sequence_first=sequences.sequence_first,
+                packed=packed,
                 causal=causal,
-                dropout=rate > 0,
+                dropout=dropout.rate > 0,
                 key_bias=key_bias is not None,
                 mask=mask is not None,
                 mask_alignment=mask_alignment,
                 biased=key_bias is not None or mask is not None,
+                masks_every_tile=mask is not None or layout.window > 0,
                 partial_rows=min(tiles[1].queries, tiles[2].keys),
                 ptx=allows_ptx(plan),
                 registers=mine.registers,

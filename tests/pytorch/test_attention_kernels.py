@@ -1,0 +1,310 @@
+"""The attention launchers, driven directly and compared with float64."""
+
+import unittest
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch.nn import functional
+
+from fusedlayers.backends.protocols.attention import (
+    Attention,
+    Columns,
+    Heads,
+    Sequences,
+    softmax_stats_shape,
+)
+from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
+from fusedlayers.backends.triton import backend as kernels
+from fusedlayers.backends.triton.launch import Kernel
+from fusedlayers.encoder.description import HeadLayout
+from fusedlayers.runtime.planner import Slot, execute
+from fusedlayers.runtime.sizes import Sizes
+from fusedlayers_torch.host import host_for
+from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
+from tests.support.accuracy import assert_accurate
+from tests.support.bounds import checked_addresses
+from tests.support.environment import DTYPES, ON_GPU, for_each
+
+NAN, INFINITY = float("nan"), float("inf")
+GAP = 8  # unused columns before each of Q, K and V, where they have a matrix each
+
+
+def run(program, *inputs):
+    """The results of `program(plan, *slots)`, with poisoned buffers and checked addresses."""
+    with poisoned_buffers(), checked_addresses():
+        return execute(host_for(inputs[0].device), lambda plan, slots: program(plan, *slots), (), inputs)
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+class Case(NamedTuple):
+    length: int = 70
+    batch: int = 2
+    query_heads: int = 2
+    key_heads: int = 1
+    head_size: int = 16
+    spread: float = 0.8  # the standard deviation of the scores, and the sign of their scale
+    window: int = 0
+    causal: bool = False
+    separate: bool = False  # Q, K and V have a matrix each
+    sequence_first: bool = False
+    packed: bool = False  # then the batch is 3: a sequence with holes, an empty one and a short one
+    total: int = 0  # packed rows, if there are more than tokens
+    live: int = 0
+    key_mask: bool = False
+    mask: bool = False
+    rotary: bool = False
+    dropout: float = 0.0
+
+    @property
+    def scale(self):
+        return self.spread * self.head_size**-0.5
+
+    @property
+    def layout(self):
+        return HeadLayout(self.query_heads, self.key_heads, self.head_size, self.scale, self.window)
+
+    @property
+    def widths(self):
+        return [heads * self.head_size for heads in (self.query_heads, self.key_heads, self.key_heads)]
+
+
+def heads_of(case, matrices):
+    if case.separate:
+        return Heads(*(Columns(matrix, GAP) for matrix in matrices))
+    return Heads(*(Columns(matrices[0], sum(case.widths[:part])) for part in range(3)))
+
+
+def forward_and_backward(plan, case, sequences, matrices, grad_context, key_mask, mask, cos, sin, seed):
+    """The context, partial sums, both masks' gradients, and then the gradients' matrices."""
+    layout, qkv = case.layout, heads_of(case, matrices)
+    key_bias = key_mask and kernels.scan_key_mask(plan, key_mask, sequences, False)
+    dropout = Dropout(case.dropout, seed, 5) if case.dropout else NO_DROPOUT
+    attention = Attention(sequences, layout, case.causal, dropout, mask, key_bias)
+    context = plan.empty(grad_context.shape, grad_context.dtype)
+    stats = plan.empty(softmax_stats_shape(sequences, layout, case.key_mask or case.mask), plan.float32)
+    grads = [plan.empty(matrix.shape, matrix.dtype) for matrix in matrices]
+    grad_qkv = heads_of(case, grads)
+
+    if case.rotary:
+        kernels.rotate(plan, qkv, layout, cos, sin, sequences)
+    kernels.attention_forward(plan, qkv, attention, context, stats)
+    expectations, partials = kernels.attention_backward(
+        plan, qkv, attention, context, stats, grad_context, grad_qkv, not case.rotary
+    )
+    if case.rotary:
+        partials = kernels.rotate(plan, grad_qkv, layout, cos, sin, sequences, True, True)
+    grad_masks = [
+        kernels.mask_gradient(plan, qkv, attention, stats, grad_context, expectations, slot.shape, slot.dtype)
+        if slot and not case.packed
+        else None
+        for slot in (key_mask, mask)
+    ]
+    return context, partials, *grad_masks, *grads
+
+
+def kept_weights(case, seed, site):
+    """[batch, heads, queries, keys]. With equal scores and one-hot values, the context shows the mask."""
+    batch, length, heads, size = case.batch, case.length, case.query_heads, 128
+    probe = Case(length, batch, heads, heads, size)
+    qkv = torch.zeros(batch, length, 3, heads, size, dtype=torch.float16, device=DEVICE)
+    qkv[:, :, 2] = torch.eye(length, size, device=DEVICE)[:, None]
+
+    def program(plan, qkv, seed):
+        sequences = Sequences(batch, length, Rows(batch * length))
+        attention = Attention(sequences, probe.layout, False, Dropout(case.dropout, seed, site))
+        context = plan.empty((batch, length, heads, size), qkv.dtype)
+        kernels.attention_forward(plan, heads_of(probe, [qkv]), attention, context, None)
+        return [context]
+
+    return run(program, qkv.view(batch * length, -1), seed)[0].transpose(1, 2)[..., :length] != 0
+
+
+class Problem:
+    """A case's inputs as padded [batch, length, ...] tensors."""
+
+    def __init__(self, case, dtype):
+        batch, length = case.batch, case.length
+        self.case, self.seed = case, int32(11, 7)
+        self.real = torch.ones(batch, length, dtype=torch.bool, device=DEVICE)
+        if case.packed:
+            self.real[0, 3::7] = self.real[1] = self.real[2, 9:] = False
+        self.qkv = random_tensor(batch, length, sum(case.widths), dtype=dtype)
+        self.grad = random_tensor(batch, length, case.widths[0], dtype=dtype, seed=3) * self.real[..., None]
+        self.key_mask = self.mask = self.cos = self.sin = None
+        if case.key_mask:
+            self.key_mask = random_tensor(batch, length, dtype=dtype, seed=4)
+            self.key_mask[0, length // 2 :] = -INFINITY
+        if case.mask:
+            self.mask = random_tensor(1, case.query_heads, length, length, dtype=dtype, seed=5)
+        if case.rotary:
+            angles = random_tensor(1, length, case.head_size // 2, seed=6).repeat(1, 1, 2)
+            self.cos, self.sin = angles.cos(), angles.sin()
+        self.kept = kept_weights(case, self.seed, 5) if case.dropout else None
+
+    def reference(self, dtype):
+        case = self.case
+        given = {"qkv": self.qkv, "key_mask": self.key_mask, "mask": self.mask}
+        leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in given.items() if x is not None}
+        parts = leaves["qkv"].split(case.widths, -1)
+        q, k, v = (part.unflatten(-1, (-1, case.head_size)).transpose(1, 2) for part in parts)
+        if case.rotary:
+            cos, sin, half = self.cos.to(dtype), self.sin.to(dtype), case.head_size // 2
+            q, k = (x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
+        k, v = (x.repeat_interleave(case.query_heads // case.key_heads, 1) for x in (k, v))
+
+        scores = q @ k.mT * case.scale + leaves.get("mask", 0)
+        if case.key_mask:
+            scores = scores + leaves["key_mask"][:, None, None]
+        positions = torch.arange(case.length, device=DEVICE)
+        distance = positions[:, None] - positions
+        hidden = ~self.real[:, None, None] | (scores == -INFINITY) | (distance < 0) & case.causal
+        if case.window:
+            hidden |= distance.abs() >= case.window
+        blind = hidden.all(-1, keepdim=True)
+        weights = scores.masked_fill(hidden, -INFINITY).masked_fill(blind, 0).softmax(-1) * ~blind
+        if case.dropout:
+            weights = weights * self.kept / (1 - case.dropout)
+        context = (weights @ v).transpose(1, 2).flatten(2)
+        context.backward(self.grad.to(dtype))
+
+        grad_qkv = leaves.pop("qkv").grad[self.real]
+        found = self.results(context[self.real], grad_qkv, grad_qkv.sum(0))
+        return found if case.packed else found | as_arrays({name: x.grad for name, x in leaves.items()})
+
+    def results(self, context, grad_qkv, sums):
+        grads = dict(zip("qkv", grad_qkv.split(self.case.widths, -1), strict=True))
+        return as_arrays({"context": context, "sums": sums, **grads})
+
+    def to_rows(self, x):
+        """Spare rows hold ones, and those past the live count hold NaN."""
+        case = self.case
+        rows = x.transpose(0, 1).flatten(0, 1) if case.sequence_first else x[self.real]
+        rows = functional.pad(rows, (0, 0, 0, max(0, case.total - len(rows))), value=1.0)
+        rows[case.live or len(rows) :] = NAN
+        return rows
+
+    def from_rows(self, rows):
+        case, count = self.case, int(self.real.sum())
+        if case.sequence_first:
+            return rows.unflatten(0, (case.length, case.batch)).transpose(0, 1).flatten(0, 1)
+        assert (rows[count : case.live or len(rows)] == 0).all(), "spare rows are not zero"
+        assert rows[case.live or len(rows) :].isnan().all(), "rows past the live count were written"
+        return rows[:count]
+
+    def launch(self):
+        case, matrices = self.case, [self.to_rows(self.qkv)]
+        total, cu_seqlens, origins = len(matrices[0]), None, None
+        if case.separate:
+            parts = matrices[0].split(case.widths, -1)
+            matrices = [functional.pad(part, (GAP, 0), value=NAN) for part in parts]
+        if case.packed:
+            cu_seqlens = functional.pad(self.real.sum(1).cumsum(0), (1, 0)).int()
+            origins = self.real.flatten().nonzero()[:, 0].int()
+            origins = functional.pad(origins, (0, total - len(origins)), value=-1)
+
+        def program(plan, grad, cu_seqlens, origins, live, *slots):
+            rows = Rows(total, case.packed, live and total, live)
+            sequences = Sequences(
+                case.batch, case.length, rows, case.sequence_first, cu_seqlens, origins, case.total > 0
+            )
+            return forward_and_backward(plan, case, sequences, slots[5:], grad, *slots[:5])
+
+        index = cu_seqlens, origins, int32(case.live) if case.live else None
+        others = self.key_mask, self.mask, self.cos, self.sin, self.seed
+        context, partials, grad_key_mask, grad_mask, *grads = run(
+            program, self.to_rows(self.grad), *index, *others, *matrices
+        )
+        if case.separate:
+            assert all(grad[:, :GAP].isnan().all() for grad in grads), "other columns were written"
+            grads = [grad[:, GAP:] for grad in grads]
+        found = self.results(self.from_rows(context), self.from_rows(torch.cat(grads, -1)), partials.sum(0))
+        return found | as_arrays({"key_mask": grad_key_mask, "mask": grad_mask})
+
+
+def as_arrays(tensors):
+    return {name: x.detach().double().cpu().numpy() for name, x in tensors.items() if x is not None}
+
+
+CASES = {
+    "equal_heads": Case(key_heads=2),
+    "two_groups_in_separate_matrices": Case(batch=1, query_heads=4, key_heads=2, separate=True, head_size=24),
+    "negative_scale": Case(batch=1, spread=-1.5, head_size=64),
+    "causal_sequence_first": Case(causal=True, sequence_first=True, rotary=True),
+    "window": Case(200, 1, window=34, head_size=64),
+    "causal_window": Case(200, 1, window=66, causal=True, head_size=128),
+    "window_of_one": Case(batch=1, window=1),
+    "window_wider_than_int32": Case(9, window=2**40),
+    "window_under_a_key_mask": Case(140, 1, window=5, key_mask=True),
+    "both_masks": Case(72, key_mask=True, mask=True),
+    "one_token": Case(1, key_mask=True, mask=True),
+    "dropout": Case(dropout=0.3, head_size=64),
+    "packed": Case(batch=3, packed=True, key_mask=True, mask=True),
+    "packed_window": Case(150, 3, packed=True, window=20, rotary=True, separate=True, head_size=64),
+    "spare_rows": Case(batch=3, packed=True, total=210, causal=True),
+    "more_rows_than_positions": Case(10, 3, packed=True, total=300),
+    "live_rows": Case(batch=3, packed=True, total=210, live=128, head_size=64),
+    "live_rows_rotary": Case(batch=3, packed=True, total=210, live=128, rotary=True),
+}
+
+
+class AccuracyTest(unittest.TestCase):
+    @for_each(**CASES)
+    def test(self, case):
+        for dtype in DTYPES if ON_GPU or case.head_size >= 64 else ["float32"]:
+            with self.subTest(dtype=dtype):
+                problem = Problem(case, dtype)
+                stock, exact = problem.reference(problem.qkv.dtype), problem.reference(torch.float64)
+                assert_accurate(problem.launch(), stock, exact, dtype)
+
+
+class SkippingTest(unittest.TestCase):
+    def test_a_window_reads_no_distant_block(self):
+        """A block that was read and then masked would spread its NaN, since 0 * NaN is NaN."""
+        problem = Problem(Case(512, 1, 1, window=8), "float16")
+        problem.qkv[:, 0] = problem.qkv[:, -1] = NAN
+        found = problem.launch()
+        for name in ("context", "q", "k", "v"):
+            self.assertTrue(torch.from_numpy(found[name][192:320]).isfinite().all(), name)
+
+
+class DropoutTest(unittest.TestCase):
+    def test_sites_draw_independent_masks(self):
+        first, second = (kept_weights(Case(64, 1, dropout=0.5), int32(1, 2), site) for site in (0, 7))
+        self.assertAlmostEqual((first == second).float().mean().item(), 0.5, delta=0.03)
+
+
+class SymbolicSizesTest(unittest.TestCase):
+    def plan(self, case):
+        """The sizes with their guards, and the kernels' specs."""
+        sizes = Sizes([case.batch, case.length, case.batch * case.length])
+        batch, length, total = sizes.variables
+
+        def slot(*shape):
+            return Slot(0, shape, torch.float16)
+
+        plan = mock.Mock(chip=host_for(torch.device(DEVICE)).chip, empty=lambda shape, dtype: slot(*shape))
+        index = (slot(batch + 1), slot(total), True) if case.packed else ()
+        sequences = Sequences(batch, length, Rows(total, case.packed), False, *index)
+        inputs = [slot(total, sum(case.widths))], slot(total, case.widths[0]), slot(batch, length)
+        mask = slot(batch, 1, length, length) if case.mask else None
+        table = slot(batch, length, case.head_size)
+        with mock.patch.object(Kernel, "launch") as launch:
+            forward_and_backward(plan, case, sequences, *inputs, mask, table, table, slot(2))
+        return sizes, [call.args[4] for call in launch.call_args_list]
+
+    def test_only_a_full_mask_over_padded_rows_makes_guards(self):
+        for case in (Case(window=9, rotary=True, dropout=0.1), Case(packed=True, mask=True)):
+            sizes, specs = self.plan(case._replace(key_mask=True))
+            self.assertEqual(sizes.guards, {})
+            self.assertEqual(specs, self.plan(case._replace(key_mask=True, batch=1, length=4096))[1])
+
+    def test_a_full_mask_makes_two_classes_of_length(self):
+        for example in (64, 70):
+            fits = self.plan(Case(example, key_mask=True, mask=True))[0].function([], guarded=True)
+            for batch, length in ((1, 1), (1, 8), (3, 9), (5, 512)):
+                expected = (length % 8 == 0) == (example % 8 == 0)
+                self.assertEqual(fits(batch, length, batch * length) is not None, expected)
