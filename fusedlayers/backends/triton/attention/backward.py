@@ -323,7 +323,8 @@ def _attention_backward_keys_kernel(
         sources = (q_head, context_head(grad_context, plane, spec), stats, expectations)
         grads = _sum_over_plane(grads, k, v, sources, key, ranges, plane, spec)
     else:
-        for member in tl.range(0, spec.group, num_stages=1):
+        # Addresses that are hoisted out of this loop spill registers in the inner ones.
+        for member in tl.range(0, spec.group, num_stages=1, disable_licm=True):
             mine = find_plane(
                 index + member, cu_seqlens, origins, key_bias, key_extents, mask, seed, scalars, spec
             )
