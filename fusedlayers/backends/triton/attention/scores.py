@@ -67,12 +67,10 @@ def masked_scores(
     if spec.causal:
         scores = tl.where(by_key(keys, key_major) <= by_query(queries, key_major), scores, MINUS_INFINITY)
     if spec.window:
-        centres = by_query(positions_of(queries, plane, spec).to(tl.int32), key_major)
-        key_positions = by_key(positions_of(keys, plane, spec).to(tl.int32), key_major)
-        near = key_positions > centres - spec.window
-        if not spec.causal:
-            near &= key_positions < centres + spec.window
-        scores = tl.where(near, scores, MINUS_INFINITY)
+        # Keys before the window wrap around to large offsets, so one comparison checks both of its ends.
+        starts = by_query(positions_of(queries, plane, spec) - (spec.window - 1), key_major).to(tl.uint32)
+        offsets = by_key(positions_of(keys, plane, spec), key_major).to(tl.uint32) - starts
+        scores = tl.where(offsets < 2 * spec.window - 1, scores, MINUS_INFINITY)
     return scores
 
 
