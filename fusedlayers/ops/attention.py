@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from fusedlayers.backends.arguments import Attention, Rows, Sequences, key_bias_shape
+from fusedlayers.backends.arguments import Attention, Sequences, key_bias_shape
+from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import Grads, Layout
@@ -13,7 +14,7 @@ MAX_HEAD_SIZE = 256
 
 class AttentionBlock(Block):
     name = "attention"
-    dropout_site = 0
+    dropout_site = 2
 
     @classmethod
     def obstacle(cls, options: BlockOptions, inputs: BlockInputs) -> str | None:

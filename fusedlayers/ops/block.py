@@ -10,7 +10,8 @@ from collections.abc import Collection, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from fusedlayers.backends.arguments import Norm, Rows
+from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
+from fusedlayers.backends.protocols.norm import NormWeights, Residual
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH, Grads, Layout, Op
 from fusedlayers.runtime.host import FLOAT_DTYPES, DType
@@ -41,7 +42,7 @@ class Block(Op):
         *leading, self.width = inputs.x.shape
         self.count = math.prod(leading)
         self.rows = Rows(self.count, inputs.slots is not None)
-        self.norm = Norm(inputs.norm_weight, inputs.norm_bias, options.eps, options.rms_norm)
+        self.norm = NormWeights(inputs.norm_weight, inputs.norm_bias, options.eps, options.rms_norm)
         self.parts = 1 if inputs.in_weight_2 is None else 2 if inputs.in_weight_3 is None else 3
         self.out_axis = 0 if options.weights_out_in else 1
 
@@ -113,6 +114,9 @@ class Block(Op):
         saved |= self.inner_layouts()
         return [(tuple(self.inputs.x.shape), result), *map(saved.get, BlockSaved._fields)]
 
+    def dropout(self, rate: float, site: int) -> Dropout:
+        return Dropout(rate, self.inputs.seed, site) if rate else NO_DROPOUT
+
     def operand(self, tensor: Slot) -> Slot:
         return self.kernels.resized(self.plan, tensor, tensor.shape, self.compute)
 
@@ -138,7 +142,7 @@ class Block(Op):
         normed = summed = None
         if options.norm_first:
             operand = normed = plan.empty((count, self.width), self.compute)
-            kernels.norm_forward(plan, count, x, normed, self.norm, stats=norm_stats, row_count=rows.live)
+            kernels.norm_forward(plan, rows, x, normed, self.norm, stats=norm_stats)
         else:
             operand = self.operand(x)
 
@@ -146,13 +150,14 @@ class Block(Op):
         branch = kernels.linear(plan, rows, hidden, self.operand(inputs.out_weight), options.weights_out_in)
 
         out = plan.empty(x.shape, result)
-        more = {"row_count": rows.live, "site": self.dropout_site}
-        residual = (inputs.out_bias, x, options.residual_dropout, inputs.seed)
+        residual = Residual(x, inputs.out_bias, self.dropout(options.residual_dropout, self.dropout_site))
         if options.norm_first:
-            kernels.norm_forward(plan, count, branch, out, None, *residual, **more)
+            kernels.norm_forward(plan, rows, branch, out, None, residual)
         else:
             summed = plan.empty((count, self.width), self.norm_input_dtype(result)) if keep else None
-            kernels.norm_forward(plan, count, branch, out, self.norm, *residual, summed, norm_stats, **more)
+            kernels.norm_forward(
+                plan, rows, branch, out, self.norm, residual, summed=summed, stats=norm_stats
+            )
         return out, BlockSaved(normed, summed, norm_stats, **saved) if keep else None
 
     def recomputes_x(self, previous: Op) -> bool:
@@ -163,7 +168,7 @@ class Block(Op):
 
     def result_again(self, saved: BlockSaved, dtype: DType) -> Slot:
         out = self.plan.empty((self.count, self.width), dtype)
-        self.kernels.norm_forward(self.plan, self.count, saved.summed, out, self.norm)
+        self.kernels.norm_forward(self.plan, self.rows, saved.summed, out, self.norm)
         return out
 
     def backward(self, grad_out: Slot, saved: BlockSaved, wanted: Collection[str]) -> Grads:
@@ -203,6 +208,7 @@ class Block(Op):
             self._norm_backward(
                 grad_normed,
                 self.norm,
+                NO_DROPOUT,
                 ("norm_weight", "norm_bias", ""),
                 wanted,
                 grads,
@@ -226,14 +232,12 @@ class Block(Op):
         self._norm_backward(
             grad_out,
             None if options.norm_first else self.norm,
+            self.dropout(rate, self.dropout_site),
             ("", "", "out_bias") if options.norm_first else ("norm_weight", "norm_bias", "out_bias"),
             wanted,
             grads,
             summed=saved.summed,
             stats=saved.norm_stats,
-            rate=rate,
-            site=self.dropout_site,
-            seed=self.inputs.seed,
             grad_summed=grad_residual,
             grad_branch=grad_branch,
         )
@@ -242,14 +246,17 @@ class Block(Op):
     def _norm_backward(
         self,
         grad: Slot,
-        norm: Norm | None,
+        norm: NormWeights | None,
+        dropout: Dropout,
         sums: Sequence[str],
         wanted: Collection[str],
         grads: Grads,
         **tensors: Any,
     ) -> None:
         want_partials = any(name in wanted for name in sums)
-        partials = self.kernels.norm_backward(self.plan, self.count, grad, norm, want_partials, **tensors)
+        partials = self.kernels.norm_backward(
+            self.plan, self.rows, grad, norm, dropout, want_partials, **tensors
+        )
         self._finish_sums(partials, sums, wanted, grads)
 
     def _finish_sums(
@@ -257,12 +264,13 @@ class Block(Op):
     ) -> None:
         if partials is not None:
             parameters = [getattr(self.inputs, name) if name in wanted else None for name in names]
+            widths = [partials.shape[1] // len(names)] * len(names)
             for name, grad in zip(
-                names, self.kernels.finish_sums(self.plan, partials, parameters), strict=True
+                names, self.kernels.finish_sums(self.plan, partials, parameters, widths), strict=True
             ):
                 if grad is not None:
                     grads[name] = grad
 
     def _weight_gradient(self, grad: Slot, operand: Slot, dtype: DType) -> Slot:
         left, right = (grad, operand) if self.options.weights_out_in else (operand, grad)
-        return self.kernels.weight_gradient(self.plan, self.count, left, right, dtype)
+        return self.kernels.weight_gradient(self.plan, self.rows, left, right, dtype)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from fusedlayers.backends.arguments import Rows
+from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.ops.cross_entropy import MAX_CLASSES, Loss, LossOptions
 from fusedlayers.ops.op import Grads, Layout, rows_obstacle
 from fusedlayers.runtime.host import Tensor
@@ -87,7 +87,7 @@ class LinearCrossEntropy(Loss):
         size = min(MAX_CHUNK_ROWS, math.ceil(total / (2 * _BAND)) * _BAND)
         for first in range(0, total, size):
             chunk, x = kernels.gather_chunk(plan, inputs.x, order, count, first, size, compute)
-            rows = Rows(size, packed=True, padded=size, live=chunk.live)
+            rows = Rows(size, packed=True, tiled_for=size, live=chunk.live)
             logits = kernels.linear(plan, rows, x, weight, out_in, bias)
             grad = logits if any(wanted) else None
             kernels.score_rows(

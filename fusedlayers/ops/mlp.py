@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from fusedlayers.backends.arguments import Activation, Rows
+from fusedlayers.backends.protocols.common import Rows
+from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.ops.block import Block, InnerGrads
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions, BlockSaved
 from fusedlayers.ops.op import Grads, Layout
@@ -13,7 +14,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
 class MlpBlock(Block):
     name = "mlp"
-    dropout_site = 1
+    dropout_site = 3
 
     @classmethod
     def obstacle(cls, options: BlockOptions, inputs: BlockInputs) -> str | None:
@@ -32,7 +33,7 @@ class MlpBlock(Block):
 
     def _activation(self) -> Activation:
         options = self.options
-        return Activation(options.activation, options.gated, options.inner_dropout, self.inputs.seed)
+        return Activation(options.activation, options.gated, self.dropout(options.inner_dropout, 1))
 
     def inner_forward(
         self, rows: Rows, operand: Slot, weight: Slot, bias: Slot | None, keep: bool

@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fusedlayers.backends.arguments import Norm
+from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
+from fusedlayers.backends.protocols.norm import NormWeights, Residual
 from fusedlayers.ops.op import Grads, Layout, Op, rows_obstacle
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
@@ -47,12 +48,16 @@ class ResidualNorm(Op):
         return options.dropout > 0
 
     @property
-    def _rows(self) -> int:
-        return math.prod(self.inputs.x.shape[:-1])
+    def _rows(self) -> Rows:
+        return Rows(math.prod(self.inputs.x.shape[:-1]))
 
     @property
-    def _norm(self) -> Norm:
-        return Norm(self.inputs.norm_weight, self.inputs.norm_bias, self.options.eps, rms=False)
+    def _norm(self) -> NormWeights:
+        return NormWeights(self.inputs.norm_weight, self.inputs.norm_bias, self.options.eps, rms=False)
+
+    @property
+    def _dropout(self) -> Dropout:
+        return Dropout(self.options.dropout, self.inputs.seed, 0) if self.options.dropout else NO_DROPOUT
 
     def check(self) -> None:
         shape = tuple(self.inputs.x.shape)
@@ -67,14 +72,17 @@ class ResidualNorm(Op):
 
     def layouts(self) -> list[Layout | None]:
         shape, result = tuple(self.inputs.x.shape), self.plan.dtypes[self.options.compute_dtype]
-        return [(shape, result), (shape, self.norm_input_dtype(result)), ((self._rows, 2), self.plan.float32)]
+        stats = (self._rows.total, 2), self.plan.float32
+        return [(shape, result), (shape, self.norm_input_dtype(result)), stats]
 
     def forward(self, keep: bool) -> tuple[Slot, ResidualNormSaved | None]:
         plan, inputs = self.plan, self.inputs
-        out, *saved = self.allocate(keep)
-        residual = (inputs.bias, inputs.residual, self.options.dropout, inputs.seed)
-        self.kernels.norm_forward(plan, self._rows, inputs.x, out, self._norm, *residual, *saved)
-        return out, ResidualNormSaved(*saved) if keep else None
+        out, summed, stats = self.allocate(keep)
+        residual = Residual(inputs.residual, inputs.bias, self._dropout)
+        self.kernels.norm_forward(
+            plan, self._rows, inputs.x, out, self._norm, residual, summed=summed, stats=stats
+        )
+        return out, ResidualNormSaved(summed, stats) if keep else None
 
     def backward(self, grad_out: Slot, saved: ResidualNormSaved, wanted: Collection[str]) -> Grads:
         plan, inputs = self.plan, self.inputs
@@ -91,14 +99,14 @@ class ResidualNorm(Op):
             self._rows,
             grad_out,
             self._norm,
+            self._dropout,
             any(vectors),
             summed=saved.summed,
             stats=saved.stats,
-            rate=self.options.dropout,
-            seed=inputs.seed,
             grad_summed=grad_summed,
             grad_branch=grad_branch,
         )
         if partials is not None:
-            grads.update(zip(_VECTORS, self.kernels.finish_sums(plan, partials, vectors), strict=True))
+            sums = self.kernels.finish_sums(plan, partials, vectors, [x.shape[-1]] * len(vectors))
+            grads.update(zip(_VECTORS, sums, strict=True))
         return grads

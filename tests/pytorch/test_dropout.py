@@ -10,7 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import dispatch
-from fusedlayers.backends.arguments import Activation, Attention, Rows, Sequences
+from fusedlayers.backends.arguments import Attention, Sequences
+from fusedlayers.backends.protocols.common import Dropout, Rows
+from fusedlayers.backends.protocols.matmul import Activation
+from fusedlayers.backends.protocols.norm import Residual
 from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import (
@@ -37,7 +40,8 @@ draw_seed = HOST.draw_seed
 def residual_mask(seed, rate, rows, width, site=0):
     def program(plan, slots):
         out = plan.empty((rows, width), plan.float32)
-        KERNELS.norm_forward(plan, rows, slots[0], out, None, rate=rate, seed=slots[1], site=site)
+        residual = Residual(plan.zeros((rows, width), plan.float32), None, Dropout(rate, slots[1], 2 + site))
+        KERNELS.norm_forward(plan, Rows(rows), slots[0], out, None, residual)
         return [out]
 
     return execute(HOST, program, (), [torch.ones(rows, width, device=DEVICE), seed])[0] != 0
@@ -45,7 +49,7 @@ def residual_mask(seed, rate, rows, width, site=0):
 
 def activation_mask(seed, rate, rows, width):
     def program(plan, slots):
-        activation = Activation("relu", False, rate, slots[2])
+        activation = Activation("relu", False, Dropout(rate, slots[2], 1))
         return KERNELS.activated_linear(plan, Rows(rows), slots[0], slots[1], True, None, activation, False)
 
     ones = [torch.ones(count, 1, device=DEVICE) for count in (rows, width)]

@@ -6,7 +6,8 @@ from unittest import mock
 import torch
 
 from fusedlayers import dispatch
-from fusedlayers.backends.arguments import Norm
+from fusedlayers.backends.protocols.common import NO_DROPOUT, Rows
+from fusedlayers.backends.protocols.norm import NormWeights
 from fusedlayers.ops.block import MAX_WIDTH
 from fusedlayers.runtime.cuda import driver
 from fusedlayers.runtime.planner import execute
@@ -88,11 +89,17 @@ class GpuTest(TorchTest):
 
         def program(plan, slots):
             x, weight, bias, grad = slots
-            kernels, norm = dispatch.load_backend("triton"), Norm(weight, bias, layer.eps, False)
+            kernels, norm = dispatch.load_backend("triton"), NormWeights(weight, bias, layer.eps, False)
             out, grad_x, stats = (plan.empty(shape, x.dtype) for shape in (x.shape, x.shape, (5, 2)))
-            kernels.norm_forward(plan, 5, x, out, norm, stats=stats)
-            partials = kernels.norm_backward(plan, 5, grad, norm, True, x, stats, grad_summed=grad_x)
-            return [out, grad_x, *kernels.finish_sums(plan, partials, [weight, bias, None])[:2]]
+            kernels.norm_forward(plan, Rows(5), x, out, norm, stats=stats)
+            partials = kernels.norm_backward(
+                plan, Rows(5), grad, norm, NO_DROPOUT, True, summed=x, stats=stats, grad_summed=grad_x
+            )
+            return [
+                out,
+                grad_x,
+                *kernels.finish_sums(plan, partials, [weight, bias, None], [MAX_WIDTH] * 3)[:2],
+            ]
 
         found = execute(
             host_for(upstream.device), program, (), [inputs["input"], layer.weight, layer.bias, upstream]

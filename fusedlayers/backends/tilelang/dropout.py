@@ -9,7 +9,6 @@ import tilelang.language as T
 from fusedlayers.backends.tilelang.block import Array, Block, Value, held, where
 from fusedlayers.backends.tilelang.tiles import Tile
 
-_RESIDUAL_SITE = 2  # among the dropouts of a layer, which share a seed
 _PHILOX_ROUNDS = 7
 _PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -19,10 +18,10 @@ def _unsigned(value: Value) -> Value:
     return T.uint32(value) if isinstance(value, int) else T.cast(value, "uint32")
 
 
-def _keys(block: Block, seed: Array) -> tuple[Value, Value]:
+def _keys(block: Block, seed: Array, site: Value) -> tuple[Value, Value]:
     """For rows and for columns: Philox 4x32, keyed with the seed's first word and counting its second."""
     state = Array(T.alloc_local((6,), "uint32"))
-    for index, word in enumerate((seed[1], _RESIDUAL_SITE, 0, 0, seed[0], seed[0] >> 31)):
+    for index, word in enumerate((seed[1], site, 0, 0, seed[0], seed[0] >> 31)):
         state[index] = word
     with block.unrolled(_PHILOX_ROUNDS):
         first, second = (
@@ -44,13 +43,13 @@ def _odd_hash(key: Value, index: Value) -> Value:
     return (word ^ (word >> 16)) | _unsigned(1)
 
 
-class Dropout:
+class DropoutMask:
     """For a block that holds whole rows. It hashes its columns once."""
 
-    def __init__(self, row: Tile, seed: Array, threshold: Value, keep_scale: Value) -> None:
+    def __init__(self, row: Tile, seed: Array, threshold: Value, keep_scale: Value, site: Value) -> None:
         block, (_, _, _, vector) = row.block, row.shape
         self._threshold, self._keep_scale = _unsigned(threshold), keep_scale
-        self._row_key, key = _keys(block, seed)
+        self._row_key, key = _keys(block, seed, site)
         # A thread's chunks are a multiple of 32 columns apart, and none crosses such a multiple.
         self._by_lane = block.registers(vector, dtype="uint32")
         self._by_chunk = block.registers(row.shape.chunks, dtype="uint32")

@@ -4,13 +4,17 @@
 
 import tilelang.language as T
 
-from fusedlayers.backends.arguments import Norm, dropout_scalars
+from fusedlayers.backends.protocols.common import Dropout, Rows
+from fusedlayers.backends.protocols.norm import NormWeights, Residual
 from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, divided, held
-from fusedlayers.backends.tilelang.dropout import Dropout
+from fusedlayers.backends.tilelang.dropout import DropoutMask
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, vector_length, whole_row
 from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.sizes import smaller
+
+_ONLY = "TileLang's norm is a LayerNorm of all rows after a residual, with one output"
 
 # Measured on an H200.
 _ELEMENTS = 16  # in a thread, unless the row is too wide
@@ -38,6 +42,7 @@ def _residual_norm_forward(
     eps: Float,
     threshold: Long,
     keep_scale: Float,
+    site: Int,
 ) -> None:
     row = Tile(block, shape, block.programs, vectors, block.program)
     incoming, skip = row.load(branch), row.load(residual)
@@ -46,7 +51,7 @@ def _residual_norm_forward(
     for i in row.each():
         values[i] = incoming[i] + offsets[i] if offsets is not None else incoming[i]
     if seed is not None:
-        Dropout(row, seed, threshold, keep_scale).apply(row, values)
+        DropoutMask(row, seed, threshold, keep_scale, site).apply(row, values)
     for i in row.each():
         values[i] += skip[i]
     if summed is not None:
@@ -77,11 +82,12 @@ def _residual_norm_backward(
     vectors: Int,
     threshold: Long,
     keep_scale: Float,
+    site: Int,
 ) -> None:
     first = Tile(block, shape, rows, vectors, block.program)
     reader = normalizing.BackwardRows(first, summed, grad_out, stats)
     factors = _vector(first, weight)
-    dropout = None if seed is None else Dropout(first, seed, threshold, keep_scale)
+    dropout = None if seed is None else DropoutMask(first, seed, threshold, keep_scale, site)
     totals = block.zeros(3, first.size)  # for the norm's weight, its bias and the branch's bias
 
     for step in T.serial(divided(rows - block.program + block.programs - 1, block.programs)[0]):
@@ -109,53 +115,46 @@ def _residual_norm_backward(
 
 def norm_forward(
     plan: Planner,
-    rows: int,
-    branch: Slot,
+    rows: Rows,
+    x: Slot,
     out: Slot,
-    norm: Norm,
-    branch_bias: Slot | None,
-    residual: Slot,
-    rate: float,
-    seed: Slot | None,
-    summed: Slot | None,
-    stats: Slot | None,
+    norm: NormWeights | None,
+    residual: Residual | None = None,
+    *,
+    summed: Slot | None = None,
+    stats: Slot | None = None,
+    second_out: Slot | None = None,
 ) -> None:
-    """`out` is the LayerNorm of `summed = residual + dropout(branch + branch_bias)`."""
-    width, inputs = branch.shape[-1], [branch, branch_bias, residual, norm.weight, norm.bias]
-    shape = whole_row(width, vector_length(plan, branch, inputs, width), _ELEMENTS)
-    tensors = [*inputs, seed if rate else None, out, summed, stats]
-    scalars = (width // shape.vector, norm.eps, *dropout_scalars(rate))
-    _residual_norm_forward.launch(plan, rows, shape, tensors, scalars)
+    if norm is None or norm.rms or residual is None or rows.live or second_out:
+        raise NotImplementedError(_ONLY)
+    width, inputs = x.shape[-1], [x, residual.bias, residual.skip, norm.weight, norm.bias]
+    shape = whole_row(width, vector_length(plan, x, inputs, width), _ELEMENTS)
+    tensors = [*inputs, residual.dropout.seed, out, summed, stats]
+    scalars = (width // shape.vector, norm.eps, *residual.dropout.scalars)
+    _residual_norm_forward.launch(plan, rows.total, shape, tensors, scalars)
 
 
 def norm_backward(
     plan: Planner,
-    rows: int,
+    rows: Rows,
     grad_out: Slot,
-    norm: Norm,
+    norm: NormWeights | None,
+    dropout: Dropout,
     want_partials: bool,
-    summed: Slot,
-    stats: Slot,
-    rate: float,
-    seed: Slot | None,
-    grad_summed: Slot | None,
-    grad_branch: Slot | None,
+    *,
+    summed: Slot | None = None,
+    stats: Slot | None = None,
+    grad_skip: Slot | None = None,
+    grad_summed: Slot | None = None,
+    grad_branch: Slot | None = None,
 ) -> Slot | None:
-    """Fill the two gradients, and return the vectors' partial sums [programs, 3 * width]."""
+    if norm is None or norm.rms or rows.live or grad_skip:
+        raise NotImplementedError(_ONLY)
     width = grad_out.shape[-1]
     shape = whole_row(width, vector_length(plan, grad_out, [summed, norm.weight], width), _ELEMENTS)
-    programs = min(rows, plan.chip.multiprocessors * max(1, _BACKWARD_THREADS // shape.threads))
+    programs = smaller(rows.total, plan.chip.multiprocessors * max(1, _BACKWARD_THREADS // shape.threads))
     partials = plan.empty((programs, 3 * width), plan.float32) if want_partials else None
-    tensors = [
-        grad_out,
-        summed,
-        stats,
-        norm.weight,
-        seed if rate else None,
-        grad_summed,
-        grad_branch,
-        partials,
-    ]
-    scalars = (rows, width // shape.vector, *dropout_scalars(rate))
+    tensors = [grad_out, summed, stats, norm.weight, dropout.seed, grad_summed, grad_branch, partials]
+    scalars = (rows.total, width // shape.vector, *dropout.scalars)
     _residual_norm_backward.launch(plan, programs, shape, tensors, scalars)
     return partials

@@ -9,6 +9,7 @@ from fusedlayers.backends.tilelang.block import WARP, Array, Block
 from fusedlayers.backends.tilelang.launch import Int, Kernel, Long
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, vector_length, wide
 from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.sizes import larger
 
 
 @Kernel
@@ -42,22 +43,24 @@ def _sum_parts(
 def _launch(plan: Planner, partials: Slot, targets: Sequence[Slot | None], size: int, width: int) -> None:
     """Each part holds an array of `size` for each target. `width` divides it, whatever the batch is."""
     columns, vector = len(targets) * size, vector_length(plan, partials, [], width)
-    vectors, parts = columns // vector, math.prod(partials.shape) // max(1, columns)
+    vectors, parts = columns // vector, math.prod(partials.shape) // larger(1, columns)
     shape = Shape(256, 512, 4, vector) if size == width else Shape(256, 16, WARP, vector)
     tensors = [partials, *targets, None, None][:4]
     _sum_parts.launch(plan, cdiv(vectors, shape.span), shape, tensors, (parts, vectors, size))
 
 
 def sum_partials(plan: Planner, partials: Slot, like: Slot) -> Slot:
-    """The sum of the arrays in `partials` that have the size of `like`, in its shape and dtype."""
     total = plan.empty(like.shape, like.dtype)
     _launch(plan, partials, [total], math.prod(like.shape), math.prod(like.shape[-1:]))
     return total
 
 
-def finish_sums(plan: Planner, partials: Slot, parameters: Sequence[Slot | None]) -> list[Slot | None]:
-    """Gradients for up to three vectors, whose partial sums lie side by side in each row of `partials`."""
-    width = partials.shape[1] // len(parameters)
-    totals = [plan.empty((width,), like.dtype) if like else None for like in parameters]
+def finish_sums(
+    plan: Planner, partials: Slot, vectors: Sequence[Slot | None], widths: Sequence[int]
+) -> list[Slot | None]:
+    width = partials.shape[1] // len(vectors)
+    if set(widths) != {width}:
+        raise NotImplementedError("TileLang finishes only the sums of vectors of one width")
+    totals = [plan.empty((width,), like.dtype) if like else None for like in vectors]
     _launch(plan, partials, totals, width, width)
     return totals

@@ -21,7 +21,7 @@ from fusedlayers.backends.triton.matmul.linear import (
     linear_added_to,
     weight_gradient,
 )
-from fusedlayers.backends.triton.matmul.resizing import resized
+from fusedlayers.backends.triton.matmul.resizing import cast_rows, copy_columns, resized
 from fusedlayers.backends.triton.mhc.gradient import streams_gradient
 from fusedlayers.backends.triton.mhc.projection import phi_gradient, project_streams
 from fusedlayers.backends.triton.mhc.streams import (
@@ -51,6 +51,8 @@ __all__ = [
     "add_to_streams_backward",
     "attention_backward",
     "attention_forward",
+    "cast_rows",
+    "copy_columns",
     "counted_rows",
     "embed_backward",
     "embed_forward",

@@ -10,8 +10,7 @@ hashes only the second.
 import triton
 import triton.language as tl
 
-# A layer's dropout sites, which share one seed. The residual sites of its blocks follow the last.
-ATTENTION_SITE, ACTIVATION_SITE, RESIDUAL_SITE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+ATTENTION_SITE = tl.constexpr(0)
 
 
 @triton.jit
@@ -73,6 +72,16 @@ def dropout_scales(
     ptx: tl.constexpr,
 ) -> tl.tensor:
     """`keep_scale` or zero for each element of `tile`, whose corner is at (`row`, `column`)."""
-    row_factors = dropout_factors(keys[0], row, tile.shape[0])
-    draws = row_factors[:, None] * dropout_factors(keys[1], column, tile.shape[1])[None, :]
-    return drop(tl.full(tile.shape, keep_scale, tl.float32), draws, threshold, ptx)
+    place = row, column, tl.arange(0, tile.shape[0]), tl.arange(0, tile.shape[1])
+    return dropout_scales_at(keys, place, threshold, keep_scale, ptx)
+
+
+@triton.jit
+def dropout_scales_at(
+    keys: tl.tuple, place: tl.tuple, threshold: tl.tensor, keep_scale: tl.tensor, ptx: tl.constexpr
+) -> tl.tensor:
+    """`place` is a tile's first row and column, then its offsets down and across."""
+    row, column, down, across = place
+    draws = dropout_factors_at(keys[0], row, down)[:, None]
+    draws *= dropout_factors_at(keys[1], column, across)[None, :]
+    return drop(keep_scale, draws, threshold, ptx)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Activation, dropout_scalars
-from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
+from fusedlayers.backends.protocols.common import Rows
+from fusedlayers.backends.protocols.matmul import Activation
+from fusedlayers.backends.triton.dropout import dropout_keys, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, cdiv
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_column_sums, store_tile
 from fusedlayers.runtime.host import DType
@@ -93,16 +94,17 @@ def _activation_forward_kernel(
     projected: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
-    row_count: tl.tensor,
+    live: tl.tensor,
     rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
+    site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
     across = tl.cdiv(spec.width, spec.block_columns)
     row = tl.program_id(0) // across * spec.block_rows
     column = tl.program_id(0) % across * spec.block_columns
-    rows = live_rows(rows, row_count)
+    rows = live_rows(rows, live)
     if row >= rows:
         return
     gate_offset: tl.constexpr = spec.stride - spec.width
@@ -110,7 +112,7 @@ def _activation_forward_kernel(
     if gate_offset:
         value *= _load(projected, row, column, rows, spec.stride, spec)
     if seed is not None:
-        keys = dropout_keys(seed, ACTIVATION_SITE, 0)
+        keys = dropout_keys(seed, site, 0)
         value *= dropout_scales(keys, row, column, value, threshold, keep_scale, spec.ptx)
     store_tile(out, row, column, rows, spec.width, spec.width, value)
 
@@ -123,19 +125,22 @@ def _activation_backward_kernel(
     grad_projected: tl.tensor,
     hidden: tl.tensor,
     partials: tl.tensor,
+    live: tl.tensor,
     rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
+    site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
     across = tl.cdiv(spec.width, spec.block_columns)
+    rows = live_rows(rows, live)
     band = tl.program_id(0) // across
     column = tl.program_id(0) % across * spec.block_columns
     gate_offset: tl.constexpr = spec.stride - spec.width
     gate_sum = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     up_sum = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     if seed is not None:
-        keys = dropout_keys(seed, ACTIVATION_SITE, 0)
+        keys = dropout_keys(seed, site, 0)
 
     last = tl.minimum((band + 1) * spec.backward_steps, tl.cdiv(rows, spec.block_rows))
     for step in range(band * spec.backward_steps, last):
@@ -170,34 +175,33 @@ def _spec(plan: Planner, name: str, gated: bool, columns: int, dtype: DType) -> 
     )
 
 
-def activation_forward(
-    plan: Planner, rows: int, projected: Slot, activation: Activation, row_count: Slot | None
-) -> Slot:
-    name, gated, rate, seed = activation
+def activation_forward(plan: Planner, rows: Rows, projected: Slot, activation: Activation) -> Slot:
+    name, gated, dropout = activation
     spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
-    hidden = plan.empty((rows, spec.width), projected.dtype)
-    programs = cdiv(rows, spec.block_rows) * cdiv(spec.width, spec.block_columns)
-    tensors = (projected, seed if rate else None, hidden, row_count)
-    _activation_forward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
+    hidden = plan.empty((rows.total, spec.width), projected.dtype)
+    programs = cdiv(rows.total, spec.block_rows) * cdiv(spec.width, spec.block_columns)
+    tensors = (projected, dropout.seed, hidden, rows.live)
+    _activation_forward_kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec)
     return hidden
 
 
 def activation_backward(
     plan: Planner,
-    rows: int,
+    rows: Rows,
     grad_hidden: Slot,
     projected: Slot,
     activation: Activation,
-    hidden: Slot | None,
+    want_hidden: bool,
     want_partials: bool,
-) -> tuple[Slot, Slot | None]:
-    """The projection's gradient and partial sums of its columns. Recomputes `hidden` if given."""
-    name, gated, rate, seed = activation
+) -> tuple[Slot, Slot | None, Slot | None]:
+    """The projection's gradient, the activation's recomputed output, and the gradient's partial sums."""
+    name, gated, dropout = activation
     spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
-    bands = cdiv(rows, spec.block_rows * spec.backward_steps)
-    grad_projected = plan.empty((rows, spec.stride), projected.dtype)
+    bands = cdiv(rows.total, spec.block_rows * spec.backward_steps)
+    grad_projected = plan.empty((rows.total, spec.stride), projected.dtype)
+    hidden = plan.empty((rows.total, spec.width), projected.dtype) if want_hidden else None
     partials = plan.empty((bands, spec.stride), plan.float32) if want_partials else None
-    tensors = (grad_hidden, projected, seed if rate else None, grad_projected, hidden, partials)
+    tensors = (grad_hidden, projected, dropout.seed, grad_projected, hidden, partials, rows.live)
     programs = bands * cdiv(spec.width, spec.block_columns)
-    _activation_backward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate)), spec)
-    return grad_projected, partials
+    _activation_backward_kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec)
+    return grad_projected, hidden, partials

@@ -13,10 +13,11 @@ from fusedlayers.runtime.planner import Planner, Slot
 
 @dataclass(frozen=True)
 class _JoinSpec(Spec):
-    parts: int
-    size: int  # elements of one weight
-    run: int  # how many of them are adjacent in the joined weight
-    bias_size: int
+    first: int  # each part's length along the axis, or zero
+    second: int
+    third: int
+    breadth: int  # along the other axis
+    axis: int
     block: int = 2048
 
 
@@ -24,18 +25,23 @@ class _JoinSpec(Spec):
 def _copy_part(
     source: tl.tensor,
     out: tl.tensor,
-    part: tl.constexpr,
-    size: tl.constexpr,
-    run: tl.constexpr,
+    start: tl.constexpr,
+    length: tl.constexpr,
+    breadth: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
-    if part < spec.parts:
+    if length > 0:
         index = tl.program_id(0).to(tl.int64) * spec.block + tl.arange(0, spec.block)
+        inside = index < length * breadth
         if source is None:
             values = tl.zeros((spec.block,), tl.float32)
         else:
-            values = tl.load(source + index, index < size)
-        tl.store(out + (index // run * spec.parts + part) * run + index % run, values, index < size)
+            values = tl.load(source + index, inside)
+        if spec.axis == 0:
+            target = start * breadth + index
+        else:
+            target = index // length * (spec.first + spec.second + spec.third) + start + index % length
+        tl.store(out + target, values, inside)
 
 
 @Kernel
@@ -50,24 +56,23 @@ def _join_kernel(
     bias_3: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    _copy_part(weight_1, weight, 0, spec.size, spec.run, spec)
-    _copy_part(weight_2, weight, 1, spec.size, spec.run, spec)
-    _copy_part(weight_3, weight, 2, spec.size, spec.run, spec)
+    _copy_part(weight_1, weight, 0, spec.first, spec.breadth, spec)
+    _copy_part(weight_2, weight, spec.first, spec.second, spec.breadth, spec)
+    _copy_part(weight_3, weight, spec.first + spec.second, spec.third, spec.breadth, spec)
     if bias is not None:
-        _copy_part(bias_1, bias, 0, spec.bias_size, spec.bias_size, spec)
-        _copy_part(bias_2, bias, 1, spec.bias_size, spec.bias_size, spec)
-        _copy_part(bias_3, bias, 2, spec.bias_size, spec.bias_size, spec)
+        _copy_part(bias_1, bias, 0, spec.first, 1, spec)
+        _copy_part(bias_2, bias, spec.first, spec.second, 1, spec)
+        _copy_part(bias_3, bias, spec.first + spec.second, spec.third, 1, spec)
 
 
 def join_parts(
     plan: Planner, weights: Sequence[Slot], biases: Sequence[Slot | None], axis: int, dtype: DType
 ) -> tuple[Slot, Slot | None]:
-    """The weights joined along `axis`, and the biases end to end, with zeros for any that is missing."""
-    shape, parts = list(weights[0].shape), len(weights)
-    size = shape[0] * shape[1]
-    spec = _JoinSpec(parts, size, shape[1] if axis else size, shape[axis], warps=4)
-    shape[axis] *= parts
-    weight, bias = plan.empty(shape, dtype), plan.empty((shape[axis],), dtype) if any(biases) else None
-    tensors = (weight, bias, *(*weights, None)[:3], *(*biases, None, None, None)[:3])
-    _join_kernel.launch(plan, cdiv(size, spec.block), tensors, (), spec)
+    lengths, breadth = [weight.shape[axis] for weight in weights], weights[0].shape[1 - axis]
+    first, second, third = (*lengths, 0, 0)[:3]
+    spec, length = _JoinSpec(first, second, third, breadth, axis, warps=4), sum(lengths)
+    weight = plan.empty((breadth, length) if axis else (length, breadth), dtype)
+    bias = plan.empty((length,), dtype) if any(biases) else None
+    tensors = (weight, bias, *(*weights, None, None)[:3], *(*biases, None, None, None)[:3])
+    _join_kernel.launch(plan, cdiv(max(lengths) * breadth, spec.block), tensors, (), spec)
     return weight, bias

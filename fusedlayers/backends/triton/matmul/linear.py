@@ -1,20 +1,31 @@
-"""Projections: decides for each between our product kernel and BLAS with a second kernel."""
+"""Projections: decides for each between our product kernel and BLAS with a second kernel.
+
+Each comparison of a row count splits the sizes that one plan serves, so all of a layer's products compare
+it with the same few limits.
+"""
+
+from typing import NamedTuple
 
 import triton
 
-from fusedlayers.backends.arguments import Activation, Rows
+from fusedlayers.backends.protocols.common import Rows
+from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.triton import interpreter
-from fusedlayers.backends.triton.launch import Kernel, cdiv
+from fusedlayers.backends.triton.launch import Kernel
 from fusedlayers.backends.triton.matmul.activation import activation_backward, activation_forward
+from fusedlayers.backends.triton.matmul.epilogue import Epilogue
 from fusedlayers.backends.triton.matmul.product import ProductTiles, product
 from fusedlayers.backends.triton.matmul.resizing import resized
-from fusedlayers.backends.triton.matmul.weight_gradient import product_over_rows
+from fusedlayers.backends.triton.matmul.weight_gradient import GradientTiles, product_over_rows
 from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.sizes import example_of
 
 # Up to this many multiply-adds a product takes less GPU time than BLAS takes host time.
 SMALL_PRODUCT = 2**31
-MEDIUM_LAYER = 2**33  # tokens times the width squared
+# Up to this many, a layer trains at the host's pace. On Hopper, BLAS saves 2% of the GPU's time.
+MEDIUM_PRODUCT = 2**35
+_TINY_ROWS, _LARGE_WEIGHT = 256, 2**19
 _FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs
 
 _SMALL = ProductTiles(64, 64, 64, warps=4, stages=3)
@@ -22,16 +33,30 @@ _TINY = ProductTiles(64, 32, 128, warps=4, stages=4)  # for a few rows and a lar
 _FLOAT32 = ProductTiles(64, 64, 32, warps=4, stages=2)
 _WITHOUT_TMA = ProductTiles(128, 128, 32, warps=4, stages=3)
 # Measured on an H100. With a long epilogue, two programs on a multiprocessor take turns at the tensor cores.
-_HOPPER = {
-    "plain": ProductTiles(128, 256, 64, warps=8, stages=4, slices=4, resident=1),
-    "added": ProductTiles(128, 256, 64, warps=8, stages=3, slices=4, resident=1),
-    "added in fp32": ProductTiles(128, 256, 64, warps=8, stages=3, slices=4, resident=1),
-    "forward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
-    "keeping": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
-    "backward": ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2),
-}
-# The ring of the Gluon kernel takes what shared memory its epilogue leaves.
-_GLUON_STAGES = {"plain": 5, "added": 4, "forward": 5, "keeping": 4, "backward": 4}
+_HOPPER_WIDE = ProductTiles(128, 256, 64, warps=8, stages=4, slices=4, resident=1)
+_HOPPER_PAIRED = ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2)
+
+_SMALL_GRADIENT = GradientTiles(64, 64, stages=3)
+_FLOAT32_GRADIENT = GradientTiles(64, 32, stages=2, resident=2)
+_GRADIENT_WITHOUT_TMA = GradientTiles(128, 32, stages=3, resident=2)
+_HOPPER_GRADIENT = GradientTiles(128, 64, stages=6, resident=1, tma=True)
+
+
+class _Limits(NamedTuple):
+    """The most rows of a small and of a medium product."""
+
+    small: int
+    medium: int
+
+
+def _limits(*sides: int) -> _Limits:
+    """A layer's weights all count as an MLP's, four times as long as the layer is wide."""
+    width, length = sorted(sides)
+    size = max(1, width * (4 * width if length <= 8 * width else length))  # a vocabulary is longer
+    small = SMALL_PRODUCT // size
+    if size >= _LARGE_WEIGHT:  # it has `_TINY_ROWS` for a limit too, so two close ones become one
+        small = min(small, _FEW_ROWS)
+    return _Limits(small, MEDIUM_PRODUCT // size)
 
 
 def _gluon_kernel() -> Kernel | None:
@@ -43,64 +68,78 @@ def _gluon_kernel() -> Kernel | None:
     return hopper_product_kernel
 
 
-def _suits_tma(plan: Planner, *matrices: Slot) -> bool:
-    return plan.chip.is_hopper and all(matrix.aligned and matrix.shape[-1] % 8 == 0 for matrix in matrices)
+def _suits_tma(plan: Planner, *matrices: Slot | None) -> bool:
+    suited = all(matrix.aligned and matrix.shape[-1] % 8 == 0 for matrix in matrices if matrix)
+    return plan.chip.is_hopper and suited
 
 
-def _is_medium(rows: int, first: int, second: int) -> bool:
-    """Whether a layer this size trains at the host's pace. On Hopper, BLAS saves 2% of the GPU's time."""
-    return rows * min(first, second) ** 2 <= MEDIUM_LAYER
+def _rows_to_tile(rows: Rows) -> int:
+    return rows.total if rows.tiled_for is None else rows.tiled_for
 
 
-def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: str) -> ProductTiles | None:
+def _allows_blas(plan: Planner, rows: Rows, dtype: DType) -> bool:
+    if rows.tiled_for is not None or rows.live:
+        return False
+    # BLAS would break a plan's CUDA graph, and choose its kernel anew for each count of packed rows.
+    return not (rows.packed and plan.chip.is_hopper and dtype != plan.float32)
+
+
+def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue) -> ProductTiles | None:
     """Our kernel's tiles, or None where BLAS is the better choice."""
+    allows_blas = _allows_blas(plan, rows, x.dtype)
     if x.dtype == plan.float32:
-        return _FLOAT32 if rows.padded else None
+        return None if allows_blas else _FLOAT32
     first, second = weight.shape
-    if (rows.padded or rows.actual) * first * second <= SMALL_PRODUCT:
-        few_tiles = (rows.padded or rows.actual) <= 256 and first * second >= 2**19
-        return _TINY if few_tiles and plan.chip.is_hopper else _SMALL
-    suits_tma = _suits_tma(plan, x, weight) and first % 8 == 0
-    gluon_kernel = _gluon_kernel() if suits_tma and epilogue in _GLUON_STAGES else None
-    spares_the_host = rows.packed or (gluon_kernel and _is_medium(rows.actual, first, second))
-    if not spares_the_host and epilogue in ("plain", "added", "added in fp32"):
+    count, limits = _rows_to_tile(rows), _limits(first, second)
+    if count <= limits.small:
+        few_tiles = plan.chip.is_hopper and first * second >= _LARGE_WEIGHT and count <= _TINY_ROWS
+        return _TINY if few_tiles else _SMALL
+    if not _suits_tma(plan, x, weight, epilogue.side_in) or first % 8:
+        return None if allows_blas else _WITHOUT_TMA
+
+    addend = epilogue.addend
+    gluon_kernel = None if addend and addend.dtype != x.dtype else _gluon_kernel()
+    if allows_blas and not epilogue.activation and not (gluon_kernel and count <= limits.medium):
         return None
     if gluon_kernel:
-        return ProductTiles(128, 128, 64, 4, _GLUON_STAGES[epilogue], 4, resident=1, kernel=gluon_kernel)
-    if suits_tma:
-        tiles = _HOPPER[epilogue]
-        columns = first * second // x.shape[-1]
-        real_rows = rows.padded // 2 if rows.padded else rows.actual  # a guess, which keeps tiles fixed
-        if cdiv(real_rows, tiles.rows) * cdiv(columns, tiles.columns) < plan.chip.multiprocessors:
-            return _HOPPER["forward"]  # smaller tiles, to occupy more of the chip
-        return tiles
-    return _WITHOUT_TMA if rows.padded else None
+        stages = 4 if epilogue.side_in or epilogue.want_side else 5  # what shared memory the epilogue leaves
+        return _HOPPER_PAIRED._replace(stages=stages, resident=1, kernel=gluon_kernel)
+    if epilogue.activation or count <= limits.medium:  # smaller tiles also occupy more of the chip
+        return _HOPPER_PAIRED
+    return _HOPPER_WIDE._replace(stages=3) if addend else _HOPPER_WIDE
+
+
+def _gradient_tiles(plan: Planner, rows: Rows, left: Slot, right: Slot) -> GradientTiles | None:
+    allows_blas = _allows_blas(plan, rows, left.dtype)
+    if left.dtype == plan.float32:
+        return None if allows_blas else _FLOAT32_GRADIENT
+    count, limits = _rows_to_tile(rows), _limits(left.shape[-1], right.shape[-1])
+    if count <= min(limits.small, _FEW_ROWS) or not example_of(rows.total):  # TMA takes no empty matrix
+        return _SMALL_GRADIENT
+    if not _suits_tma(plan, left, right):
+        return None if allows_blas else _GRADIENT_WITHOUT_TMA
+    return _HOPPER_GRADIENT if not allows_blas or count <= limits.medium else None
 
 
 def linear(
     plan: Planner, rows: Rows, x: Slot, weight: Slot, transposed: bool, bias: Slot | None = None
 ) -> Slot:
-    """`x @ weight + bias`, or with `weight.T`."""
-    tiles = _tiles(plan, rows, x, weight, "plain")
-    if tiles:
-        return product(plan, tiles, rows, x, weight, transposed, bias)
+    epilogue = Epilogue(bias)
+    if tiles := _tiles(plan, rows, x, weight, epilogue):
+        return product(plan, tiles, rows, x, weight, transposed, epilogue)[0]
     return plan.matmul(x, weight, transposed, bias and resized(plan, bias, bias.shape, x.dtype))
 
 
 def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
-    """`total + x @ weight`, in the shape and dtype of `total`, which may be overwritten."""
-    tiles = _tiles(plan, rows, x, weight, "added" if total.dtype == x.dtype else "added in fp32")
-    if tiles:
-        return product(plan, tiles, rows, x, weight, transposed, addend=total)
+    epilogue = Epilogue(addend=total)
+    if tiles := _tiles(plan, rows, x, weight, epilogue):
+        return product(plan, tiles, rows, x, weight, transposed, epilogue)[0]
     return plan.matmul_add(total, x, weight, transposed)
 
 
-def weight_gradient(plan: Planner, rows: int, left: Slot, right: Slot, dtype: DType) -> Slot:
-    """`left.T @ right`."""
-    sides = left.shape[-1], right.shape[-1]
-    small = rows <= _FEW_ROWS and rows * sides[0] * sides[1] <= SMALL_PRODUCT
-    if left.dtype != plan.float32 and (small or (_is_medium(rows, *sides) and _suits_tma(plan, left, right))):
-        return product_over_rows(plan, rows, left, right, dtype, tma=not small)
+def weight_gradient(plan: Planner, rows: Rows, left: Slot, right: Slot, dtype: DType) -> Slot:
+    if tiles := _gradient_tiles(plan, rows, left, right):
+        return product_over_rows(plan, tiles, rows, left, right, dtype)
     return plan.matmul_over_rows(left, right, dtype)
 
 
@@ -114,13 +153,11 @@ def activated_linear(
     activation: Activation,
     keep: bool,
 ) -> tuple[Slot, Slot | None]:
-    """`dropout(activation(projected))`, and with `keep` also `projected = x @ weight + bias`."""
-    tiles = None if activation.gated else _tiles(plan, rows, x, weight, "keeping" if keep else "forward")
-    if tiles is None:
-        whole = linear(plan, rows, x, weight, transposed, bias)
-        return activation_forward(plan, rows.actual, whole, activation, rows.live), whole
-    projected = plan.empty((rows.actual, weight.shape[0 if transposed else 1]), x.dtype) if keep else None
-    return product(plan, tiles, rows, x, weight, transposed, bias, activation, projected), projected
+    epilogue = Epilogue(bias, activation=activation, want_side=keep)
+    if not activation.gated and (tiles := _tiles(plan, rows, x, weight, epilogue)):
+        return product(plan, tiles, rows, x, weight, transposed, epilogue)[:2]
+    projected = linear(plan, rows, x, weight, transposed, bias)
+    return activation_forward(plan, rows, projected, activation), projected if keep else None
 
 
 def activated_linear_backward(
@@ -134,32 +171,10 @@ def activated_linear_backward(
     want_hidden: bool,
     want_partials: bool,
 ) -> tuple[Slot, Slot | None, Slot | None]:
-    """Carry `grad @ weight` back through dropout and the activation.
-
-    Returns the gradient of `projected`, the activation's recomputed output, and column partial sums.
-    """
-    width = weight.shape[0 if transposed else 1]
-    hidden = plan.empty((rows.actual, width), grad.dtype) if want_hidden else None
-    tiles = None if activation.gated else _tiles(plan, rows, grad, weight, "backward")
-    if tiles is None:
-        grad_hidden = linear(plan, rows, grad, weight, transposed)
-        grad, partials = activation_backward(
-            plan, rows.actual, grad_hidden, projected, activation, hidden, want_partials
-        )
-    else:
-        partials = plan.empty((cdiv(rows.actual, tiles.rows), width), plan.float32) if want_partials else None
-        grad = product(
-            plan,
-            tiles,
-            rows,
-            grad,
-            weight,
-            transposed,
-            None,
-            activation,
-            projected,
-            True,
-            hidden,
-            partials,
-        )
-    return grad, hidden, partials
+    epilogue = Epilogue(
+        activation=activation, projected=projected, want_side=want_hidden, want_partials=want_partials
+    )
+    if not activation.gated and (tiles := _tiles(plan, rows, grad, weight, epilogue)):
+        return product(plan, tiles, rows, grad, weight, transposed, epilogue)
+    grad_hidden = linear(plan, rows, grad, weight, transposed)
+    return activation_backward(plan, rows, grad_hidden, projected, activation, want_hidden, want_partials)

@@ -6,20 +6,29 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Activation, Rows, dropout_scalars
-from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, dropout_keys, dropout_scales
+from fusedlayers.backends.protocols.common import NO_DROPOUT, Rows
+from fusedlayers.backends.protocols.matmul import Activation
+from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
-from fusedlayers.backends.triton.matmul.activation import ActivationSpec, activate, activation_fields
+from fusedlayers.backends.triton.matmul.activation import ActivationSpec, activation_fields
+from fusedlayers.backends.triton.matmul.epilogue import (
+    Epilogue,
+    finish_tile,
+    store_band_sums,
+    zero_unused_bands,
+)
 from fusedlayers.backends.triton.tiles import (
     dot,
     dot_precision,
     live_rows,
     load_tile,
     load_vector,
-    store_column_sums,
     store_tile,
 )
 from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.sizes import smaller
+
+_NO_ACTIVATION = Activation("", False, NO_DROPOUT)
 
 
 class ProductTiles(NamedTuple):
@@ -124,24 +133,28 @@ def _product_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    projected: tl.tensor,  # the activation's input: written forward, read backward
-    hidden: tl.tensor,  # the activation's output, recomputed backward
-    addend: tl.tensor,
+    side_in: tl.tensor,
+    side_out: tl.tensor,
     bias: tl.tensor,
     partials: tl.tensor,
     seed: tl.tensor,
-    row_count: tl.tensor,
-    rows: tl.int32,
+    live: tl.tensor,
+    total_rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
+    site: tl.int32,
     spec: tl.constexpr,
 ) -> None:
     width: tl.constexpr = spec.block_columns // spec.slices
     across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
-    rows = live_rows(rows, row_count)
+    rows = live_rows(total_rows, live)
     down = tl.cdiv(rows, spec.block_rows)
-    if seed is not None:
-        keys = dropout_keys(seed, ACTIVATION_SITE, 0)
+    if live is not None and partials is not None:
+        zero_unused_bands(partials, rows, total_rows, tl.arange(0, 512), spec)
+    if seed is None:
+        dropout = (seed,)
+    else:
+        dropout = dropout_keys(seed, site, 0) + (threshold, keep_scale)  # noqa: RUF005
 
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.tma):
         row, first_column = tile_corner(index, rows, spec)
@@ -150,39 +163,18 @@ def _product_kernel(
         for part in tl.static_range(spec.slices):
             tile = slices[part]
             column = first_column + part * width
-            if seed is not None:
-                factor = dropout_scales(keys, row, column, tile, threshold, keep_scale, spec.ptx)
-            if spec.backward:
-                saved = load_block(
-                    projected, row, column, rows, spec.columns, spec.block_rows, width, spec.tma
-                )
-                value, slope = activate(saved.to(tl.float32), spec)
-                tile *= slope
-                if seed is not None:
-                    value *= factor
-                    tile *= factor
-                if hidden is not None:
-                    _store(hidden, row, column, rows, value, spec)
-                if partials is not None:
-                    band = (row // spec.block_rows).to(tl.int64)
-                    store_column_sums(partials + band * spec.columns, column, spec.columns, tile)
+            place = row, column, tl.arange(0, spec.block_rows), tl.arange(0, width)
+            if bias is not None:
+                tile += load_vector(bias, column, spec.columns, width)
+            if side_in is None:
+                tile, second = finish_tile(tile, None, place, dropout, spec)
             else:
-                if bias is not None:
-                    tile += load_vector(bias, column, spec.columns, width)
-                if addend is not None:
-                    tile += load_block(
-                        addend, row, column, rows, spec.columns, spec.block_rows, width, spec.tma
-                    ).to(tl.float32)
-                if projected is not None:
-                    _store(projected, row, column, rows, tile, spec)
-                if spec.activation != "":
-                    tile, _slope = activate(tile, spec)
-                if seed is not None:
-                    tile *= factor
+                side = load_block(side_in, row, column, rows, spec.columns, spec.block_rows, width, spec.tma)
+                tile, second = finish_tile(tile, side, place, dropout, spec)
+            if side_out is not None:
+                _store(side_out, row, column, rows, second, spec)
+            store_band_sums(partials, tile, place, spec)
             _store(out, row, column, rows, tile, spec)
-
-
-NO_ACTIVATION = Activation("", False, 0.0, None)
 
 
 def product(
@@ -192,27 +184,16 @@ def product(
     x: Slot,
     weight: Slot,
     transposed: bool,
-    bias: Slot | None = None,
-    activation: Activation = NO_ACTIVATION,
-    projected: Slot | None = None,
-    backward: bool = False,
-    hidden: Slot | None = None,
-    partials: Slot | None = None,
-    addend: Slot | None = None,
-) -> Slot:
-    """`dropout(activation(x @ weight + bias + addend))`, keeping the activation's input in `projected`.
-
-    With `backward`, `x @ weight` is the gradient of that result, and the gradient of `projected` is
-    returned. `partials` [row bands, columns] then receives its column sums.
-    """
+    epilogue: Epilogue,
+) -> tuple[Slot, Slot | None, Slot | None]:
+    """`x @ weight` after `epilogue`, then its second result and its partial sums, if it wants them."""
     columns, depth = weight.shape if transposed else reversed(weight.shape)
-    count = rows.actual
-    name, _, rate, seed = activation
+    name, _, dropout = epilogue.activation or _NO_ACTIVATION
     spec = _ProductSpec(
         columns,
         depth,
         transposed,
-        backward,
+        backward=epilogue.projected is not None,
         block_rows=tiles.rows,
         block_columns=tiles.columns,
         block_depth=tiles.depth,
@@ -223,20 +204,22 @@ def product(
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),
     )
-    out = plan.empty(addend.shape, addend.dtype) if addend else plan.empty((count, columns), x.dtype)
-    programs = cdiv(count, tiles.rows) * cdiv(columns, tiles.columns)
+    shape, bands, addend = (rows.total, columns), cdiv(rows.total, tiles.rows), epilogue.addend
+    out = plan.empty(addend.shape, addend.dtype) if addend else plan.empty(shape, x.dtype)
+    side_out = plan.empty(shape, x.dtype) if epilogue.want_side else None
+    partials = plan.empty((bands, columns), plan.float32) if epilogue.want_partials else None
+    programs = bands * cdiv(columns, tiles.columns)
     tilings: tuple[Tiling, ...] = ()
     if tiles.resident:
-        programs = min(programs, tiles.resident * plan.chip.multiprocessors)
+        programs = smaller(programs, tiles.resident * plan.chip.multiprocessors)
         weight_tiling = (
             Tiling((columns, depth), (tiles.columns, tiles.depth))
             if transposed
             else Tiling((depth, columns), (tiles.depth, tiles.columns))
         )
-        result = Tiling((count, columns), (tiles.rows, tiles.columns // tiles.slices))
-        tilings = (Tiling((count, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 4)
-    tensors = (x, weight, out, projected, hidden, addend, bias, partials, seed if rate else None, rows.live)
-    (tiles.kernel or _product_kernel).launch(
-        plan, programs, tensors, (count, *dropout_scalars(rate)), spec, tilings
-    )
-    return out
+        result = Tiling(shape, (tiles.rows, tiles.columns // tiles.slices))
+        tilings = (Tiling((rows.total, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 3)
+    tensors = (x, weight, out, epilogue.side_in, side_out, epilogue.bias, partials, dropout.seed, rows.live)
+    kernel = tiles.kernel or _product_kernel
+    kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec, tilings)
+    return out, side_out, partials

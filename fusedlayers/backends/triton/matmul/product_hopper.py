@@ -18,9 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from fusedlayers.backends.triton.dropout import ACTIVATION_SITE, drop, dropout_factors_at, dropout_keys
+from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.launch import Kernel
-from fusedlayers.backends.triton.matmul.activation import activate
+from fusedlayers.backends.triton.matmul.epilogue import finish_tile, store_band_sums, zero_unused_bands
 from fusedlayers.backends.triton.matmul.product import column_slices, tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
 
@@ -115,51 +115,6 @@ def _multiply(
 
 
 @gluon.jit
-def _finish_slice(
-    tile: gl.tensor,
-    row: gl.tensor,
-    column: gl.tensor,
-    side_buffer: gl.shared_memory_descriptor,
-    prefetched: gl.constexpr,
-    partials: gl.tensor,
-    dropout: gl.tuple,
-    spec: gl.constexpr,
-) -> gl.tensor:
-    """The result. `side_buffer` takes the activation's input out, or brings the addend in.
-
-    Backward, it brings the activation's input in and takes its output out.
-    """
-    layout: gl.constexpr = tile.type.layout
-    across = gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))
-    if dropout[0] is not None:
-        row_key, column_key, threshold, keep_scale = dropout
-        down = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))
-        draws = dropout_factors_at(row_key, row, down)[:, None]
-        draws *= dropout_factors_at(column_key, column, across)[None, :]
-        factor = drop(gl.full(tile.shape, keep_scale, gl.float32, layout), draws, threshold, True)
-    if spec.backward:
-        value, slope = activate(side_buffer.load(layout).to(gl.float32), spec)
-        tile *= slope
-        if dropout[0] is not None:
-            value *= factor
-            tile *= factor
-        side_buffer.store(value.to(side_buffer.dtype))
-        if partials is not None:
-            mine = partials + (row // spec.block_rows).to(gl.int64) * spec.columns + column
-            gl.store(mine + across, gl.sum(tile, 0), column + across < spec.columns)
-    else:
-        if prefetched:
-            tile += side_buffer.load(layout).to(gl.float32)
-        elif side_buffer is not None:
-            side_buffer.store(tile.to(side_buffer.dtype))
-        if spec.activation != "":
-            tile, _slope = activate(tile, spec)
-        if dropout[0] is not None:
-            tile *= factor
-    return tile
-
-
-@gluon.jit
 def _write_slice(
     tile: gl.tensor,
     part: gl.tensor,
@@ -170,15 +125,22 @@ def _write_slice(
     dropout: gl.tuple,
     spec: gl.constexpr,
 ) -> None:
+    """With a matrix on the side, in or out, its slices pass through the first buffers of `staging`."""
     out, side_in, side_out, _bias, partials = matrices
+    layout: gl.constexpr = tile.type.layout
     column = first_column + part * tile.shape[1]
+    down = gl.arange(0, tile.shape[0], gl.SliceLayout(1, layout))
+    place = row, column, down, gl.arange(0, tile.shape[1], gl.SliceLayout(0, layout))
+    if side_in is None:
+        tile, second = finish_tile(tile, None, place, dropout, spec)
+    else:
+        tile, second = finish_tile(tile, staging.index(part).load(layout), place, dropout, spec)
+    if side_out is not None:
+        staging.index(part).store(second.to(side_out.dtype))
+    store_band_sums(partials, tile, place, spec)
     if side_in is None and side_out is None:
-        tile = _finish_slice(tile, row, column, None, False, partials, dropout, spec)
         out_buffer = staging.index(part)
     else:  # the results take turns in two more buffers
-        tile = _finish_slice(
-            tile, row, column, staging.index(part), side_in is not None, partials, dropout, spec
-        )
         out_buffer = staging.index(spec.slices + part % 2)
         tma.store_wait(1 if side_out is None else 2)
         tl.debug_barrier()
@@ -250,16 +212,16 @@ def hopper_product_kernel(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
-    projected: tma.tensor_descriptor,
-    hidden: tma.tensor_descriptor,
-    addend: tma.tensor_descriptor,
+    side_in: tma.tensor_descriptor,
+    side_out: tma.tensor_descriptor,
     bias: gl.tensor,
     partials: gl.tensor,
     seed: gl.tensor,
-    row_count: gl.tensor,
-    rows: gl.int32,
+    live: gl.tensor,
+    total_rows: gl.int32,
     threshold: gl.uint32,
     keep_scale: gl.float32,
+    site: gl.int32,
     spec: gl.constexpr,
 ) -> None:
     ring = (
@@ -269,17 +231,17 @@ def hopper_product_kernel(
         _barriers(spec.stages),
     )
     turns, prefetched = _barriers(2), _barriers(2)
-    buffers: gl.constexpr = spec.slices if projected is None and addend is None else spec.slices + 2
+    buffers: gl.constexpr = spec.slices if side_in is None and side_out is None else spec.slices + 2
     first_staging, second_staging = _buffers(buffers, out), _buffers(buffers, out)
-    rows = live_rows(rows, row_count)
+    rows = live_rows(total_rows, live)
+    if live is not None and partials is not None:
+        offsets = gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0]))
+        zero_unused_bands(partials, rows, total_rows, offsets, spec)
     if seed is None:
         dropout = (seed,)
     else:
-        dropout = dropout_keys(seed, ACTIVATION_SITE, 0) + (threshold, keep_scale)  # noqa: RUF005
-    if spec.backward:
-        matrices = (out, projected, hidden, bias, partials)
-    else:
-        matrices = (out, addend, projected, bias, partials)
+        dropout = dropout_keys(seed, site, 0) + (threshold, keep_scale)  # noqa: RUF005
+    matrices = (out, side_in, side_out, bias, partials)
     gl.warp_specialize(
         [
             (

@@ -1,26 +1,45 @@
-"""A weight's gradient, for sizes at which calling BLAS would make the host the limit."""
+"""A weight's gradient, where BLAS would make the host the limit or cannot know the rows in use."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.backends.triton.launch import Kernel, Spec, Tiling, cdiv
 from fusedlayers.backends.triton.matmul.product import load_block
-from fusedlayers.backends.triton.tiles import load_tile, store_tile
+from fusedlayers.backends.triton.tiles import dot, dot_precision, live_rows, load_tile, store_tile
 from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Planner, Slot
 
 _MAX_PARTS = 16
 
 
+class GradientTiles(NamedTuple):
+    side: int
+    rows: int  # summed at each step
+    stages: int
+    resident: int = 0  # programs on each multiprocessor, among which sums are split; 0 never to split one
+    tma: bool = False
+
+
 @dataclass(frozen=True)
-class _GradientSpec(Spec):
+class _TiledSpec(Spec):
     height: int
     width: int
     block: int
+
+
+@dataclass(frozen=True)
+class _GradientSpec(_TiledSpec):
+    block_rows: int
     tma: bool
-    block_rows: int = 64
+    precision: str
+
+
+@dataclass(frozen=True)
+class _PartsSpec(_TiledSpec):
     summing_rows: int = 8
 
 
@@ -36,6 +55,7 @@ def _product_over_rows_kernel(
     right: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
+    live: tl.tensor,
     rows: tl.int32,
     whole_tiles: tl.int32,
     parts: tl.int32,
@@ -45,6 +65,7 @@ def _product_over_rows_kernel(
     piece = tl.maximum(tl.program_id(0) - whole_tiles, 0)
     is_whole = tl.program_id(0) < whole_tiles
     top, column = _corner(tl.where(is_whole, tl.program_id(0), whole_tiles + piece // parts), spec)
+    rows = live_rows(rows, live)  # whole steps or all rows, so TMA too reads none that is unused
     steps = tl.cdiv(rows, spec.block_rows)
     first = steps * (piece % parts) // parts
     end = tl.where(is_whole, steps, steps * (piece % parts + 1) // parts)
@@ -54,7 +75,7 @@ def _product_over_rows_kernel(
         row = step * spec.block_rows
         a = load_block(left, row, top, rows, spec.height, spec.block_rows, spec.block, spec.tma)
         b = load_block(right, row, column, rows, spec.width, spec.block_rows, spec.block, spec.tma)
-        total = tl.dot(a.T, b, total)
+        total = dot(a.T, b, total, spec)
     if is_whole:
         store_tile(out, top, column, spec.height, spec.width, spec.width, total)
     elif partials is not None:
@@ -77,30 +98,27 @@ def _sum_parts_kernel(
     store_tile(out, top + offset, column, spec.height, spec.width, spec.width, total)
 
 
-def product_over_rows(plan: Planner, rows: int, left: Slot, right: Slot, dtype: DType, tma: bool) -> Slot:
-    """`left.T @ right` for 16-bit operands."""
-    height, width = left.shape[-1], right.shape[-1]
-    out = plan.empty((height, width), dtype)
-    if not tma:
-        spec = _GradientSpec(height, width, 64, False, warps=4, stages=3)
-        tiles = cdiv(height, spec.block) * cdiv(width, spec.block)
-        _product_over_rows_kernel.launch(plan, tiles, (left, right, out, None), (rows, tiles, 1), spec)
-        return out
+def product_over_rows(
+    plan: Planner, tiles: GradientTiles, rows: Rows, left: Slot, right: Slot, dtype: DType
+) -> Slot:
+    """`left.T @ right`."""
+    height, width, block = left.shape[-1], right.shape[-1], tiles.side
+    precision = dot_precision(plan, left.dtype)
+    spec = _GradientSpec(height, width, block, tiles.rows, tiles.tma, precision, warps=4, stages=tiles.stages)
 
     # The tiles of a last, partial wave are split along the rows, among all the multiprocessors.
-    spec = _GradientSpec(height, width, 128, True, warps=4, stages=6)
-    tiles, wave = cdiv(height, spec.block) * cdiv(width, spec.block), plan.chip.multiprocessors
-    parts = min(_MAX_PARTS, wave // (tiles % wave or wave))
-    split_tiles = tiles % wave if parts > 1 else 0
-    whole_tiles = tiles - split_tiles
-    partials = plan.empty((split_tiles * parts, spec.block, spec.block), plan.float32)
-    tilings = [Tiling((rows, side), (spec.block_rows, spec.block)) for side in (height, width)]
-    programs, scalars = whole_tiles + split_tiles * parts, (whole_tiles, parts)
-    _product_over_rows_kernel.launch(
-        plan, programs, (left, right, out, partials), (rows, *scalars), spec, tilings
-    )
-    programs = split_tiles * spec.block // spec.summing_rows
-    _sum_parts_kernel.launch(
-        plan, programs, (partials, out), scalars, _GradientSpec(height, width, 128, False, warps=4)
-    )
+    count = cdiv(height, block) * cdiv(width, block)
+    wave = max(1, tiles.resident * plan.chip.multiprocessors)
+    parts = min(_MAX_PARTS, wave // (count % wave or wave))
+    split_tiles = count % wave if parts > 1 else 0
+    whole_tiles = count - split_tiles
+
+    out = plan.empty((height, width), dtype)
+    partials = plan.empty((split_tiles * parts, block, block), plan.float32) if split_tiles else None
+    tilings = [Tiling((rows.total, side), (tiles.rows, block)) for side in (height, width) if tiles.tma]
+    tensors, scalars = (left, right, out, partials, rows.live), (rows.total, whole_tiles, parts)
+    _product_over_rows_kernel.launch(plan, whole_tiles + split_tiles * parts, tensors, scalars, spec, tilings)
+    summing = _PartsSpec(height, width, block, warps=4)
+    programs = split_tiles * block // summing.summing_rows
+    _sum_parts_kernel.launch(plan, programs, (partials, out), (whole_tiles, parts), summing)
     return out

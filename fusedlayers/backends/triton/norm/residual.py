@@ -4,11 +4,20 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Norm, dropout_scalars
-from fusedlayers.backends.triton.dropout import RESIDUAL_SITE, dropout_keys, dropout_scales
+from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
+from fusedlayers.backends.protocols.norm import NormWeights, Residual
+from fusedlayers.backends.triton.dropout import dropout_keys, dropout_scales
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
+from fusedlayers.backends.triton.norm.maths import (
+    centre,
+    input_gradient,
+    load_stats,
+    scale_and_shift,
+    store_stats,
+)
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, load_vector, store_column_sums, store_tile
 from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.sizes import smaller
 
 
 @dataclass(frozen=True)
@@ -29,9 +38,10 @@ def _norm_forward_kernel(
     bias: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
+    second_out: tl.tensor,
     summed: tl.tensor,
     stats: tl.tensor,
-    row_count: tl.tensor,
+    live: tl.tensor,
     rows: tl.int32,
     eps: tl.float32,
     threshold: tl.uint32,
@@ -43,7 +53,7 @@ def _norm_forward_kernel(
     height: tl.constexpr = spec.block_rows
     block: tl.constexpr = spec.block_columns
     row = tl.program_id(0) * height
-    rows = live_rows(rows, row_count)
+    rows = live_rows(rows, live)
     if row >= rows:
         return
 
@@ -53,30 +63,19 @@ def _norm_forward_kernel(
     if branch_bias is not None:
         x += load_vector(branch_bias, 0, width, block)
     if seed is not None:
-        x *= dropout_scales(
-            dropout_keys(seed, RESIDUAL_SITE + site, 0), row, 0, x, threshold, keep_scale, False
-        )
+        x *= dropout_scales(dropout_keys(seed, site, 0), row, 0, x, threshold, keep_scale, False)
     if residual is not None:
         x += skip.to(tl.float32)
     if summed is not None:
         store_tile(summed, row, 0, rows, width, width, x)
 
     if spec.normalize:
-        mean = tl.zeros((height,), tl.float32)
-        if not spec.rms:
-            mean = tl.sum(x, 1) / width
-            x = tl.where(tl.arange(0, block)[None, :] < width, x - mean[:, None], 0.0)
-        inverse_deviation = tl.rsqrt(tl.sum(x * x, 1) / width + eps)
-        if stats is not None:
-            index = row.to(tl.int64) + tl.arange(0, height)
-            tl.store(stats + 2 * index, mean, index < rows)
-            tl.store(stats + 2 * index + 1, inverse_deviation, index < rows)
-        x *= inverse_deviation[:, None]
-        if weight is not None:
-            x *= load_vector(weight, 0, width, block)
-        if bias is not None:
-            x += load_vector(bias, 0, width, block)
+        x, mean, inverse_deviation = centre(x, eps, spec)
+        store_stats(stats, row, rows, mean, inverse_deviation)
+        x = scale_and_shift(x, inverse_deviation, weight, bias, spec)
     store_tile(out, row, 0, rows, width, width, x)
+    if second_out is not None:
+        store_tile(second_out, row, 0, rows, width, width, x.to(out.dtype.element_ty))
 
 
 @Kernel
@@ -90,6 +89,7 @@ def _norm_backward_kernel(
     grad_summed: tl.tensor,
     grad_branch: tl.tensor,
     partials: tl.tensor,
+    live: tl.tensor,
     rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
@@ -99,31 +99,27 @@ def _norm_backward_kernel(
     width: tl.constexpr = spec.width
     height: tl.constexpr = spec.block_rows
     block: tl.constexpr = spec.block_columns
+    rows = live_rows(rows, live)
     weight_sum = tl.zeros((height, block), tl.float32)
     bias_sum = tl.zeros((height, block), tl.float32)
     branch_sum = tl.zeros((height, block), tl.float32)
     if weight is not None:
         scale = load_vector(weight, 0, width, block)
     if seed is not None:
-        keys = dropout_keys(seed, RESIDUAL_SITE + site, 0)
+        keys = dropout_keys(seed, site, 0)
 
     for step in tl.range(tl.program_id(0), tl.cdiv(rows, height), tl.num_programs(0), num_stages=spec.stages):
         row = step * height
         grad = load_tile(grad_out, row, 0, rows, width, width, height, block).to(tl.float32)
         if spec.normalize:
-            index = (tl.zeros((), tl.int64) + row) + tl.arange(0, height)[:, None]
-            mean = tl.load(stats + 2 * index, index < rows, other=0.0)
-            inverse_deviation = tl.load(stats + 2 * index + 1, index < rows, other=0.0)
+            mean, inverse_deviation = load_stats(stats, row, rows, height)
             x = load_tile(summed, row, 0, rows, width, width, height, block).to(tl.float32)
             normalized = (x - mean) * inverse_deviation
             weight_sum += grad * normalized
             bias_sum += grad
             if weight is not None:
                 grad *= scale
-            along_normalized = tl.sum(grad * normalized, 1)[:, None] / width
-            if not spec.rms:
-                grad -= tl.sum(grad, 1)[:, None] / width
-            grad = (grad - normalized * along_normalized) * inverse_deviation
+            grad = input_gradient(grad, normalized, inverse_deviation, spec)
         if grad_skip is not None:
             grad += load_tile(grad_skip, row, 0, rows, width, width, height, block).to(tl.float32)
         if grad_summed is not None:
@@ -160,77 +156,44 @@ def _backward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
 
 def norm_forward(
     plan: Planner,
-    rows: int,
-    branch: Slot,
+    rows: Rows,
+    x: Slot,
     out: Slot,
-    norm: Norm | None,
-    branch_bias: Slot | None = None,
-    residual: Slot | None = None,
-    rate: float = 0.0,
-    seed: Slot | None = None,
+    norm: NormWeights | None,
+    residual: Residual | None = None,
+    *,
     summed: Slot | None = None,
     stats: Slot | None = None,
-    row_count: Slot | None = None,
-    site: int = 0,
+    second_out: Slot | None = None,
 ) -> None:
-    """`summed = residual + dropout(branch + branch_bias)` and `out = norm(summed)`.
-
-    `stats` [rows, 2] receives each row's mean and inverse deviation.
-    """
     weight, bias, eps, rms = norm or (None, None, 0.0, False)
-    spec = _forward_spec(branch.shape[-1], norm is not None, rms)
-    tensors = (
-        branch,
-        branch_bias,
-        residual,
-        weight,
-        bias,
-        seed if rate else None,
-        out,
-        summed,
-        stats,
-        row_count,
-    )
-    _norm_forward_kernel.launch(
-        plan, cdiv(rows, spec.block_rows), tensors, (rows, eps, *dropout_scalars(rate), site), spec
-    )
+    skip, branch_bias, dropout = residual or (None, None, NO_DROPOUT)
+    spec = _forward_spec(x.shape[-1], norm is not None, rms)
+    tensors = (x, branch_bias, skip, weight, bias, dropout.seed, out, second_out, summed, stats, rows.live)
+    scalars = (rows.total, eps, *dropout.scalars)
+    _norm_forward_kernel.launch(plan, cdiv(rows.total, spec.block_rows), tensors, scalars, spec)
 
 
 def norm_backward(
     plan: Planner,
-    rows: int,
+    rows: Rows,
     grad_out: Slot,
-    norm: Norm | None,
+    norm: NormWeights | None,
+    dropout: Dropout,
     want_partials: bool,
+    *,
     summed: Slot | None = None,
     stats: Slot | None = None,
     grad_skip: Slot | None = None,
-    rate: float = 0.0,
-    seed: Slot | None = None,
     grad_summed: Slot | None = None,
     grad_branch: Slot | None = None,
-    site: int = 0,
 ) -> Slot | None:
-    """Fill `grad_summed` (plus `grad_skip`, which bypassed the norm) and `grad_branch`.
-
-    Returns partial sums for the gradients of the norm's weight, its bias and the branch's bias.
-    """
     weight, _, _, rms = norm or (None, None, 0.0, False)
     spec = _backward_spec(grad_out.shape[-1], norm is not None, rms)
-    programs = min(
-        cdiv(rows, spec.block_rows), _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors
-    )
+    most_programs = _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors
+    programs = smaller(cdiv(rows.total, spec.block_rows), most_programs)
     partials = plan.empty((programs, 3 * spec.width), plan.float32) if want_partials else None
-    tensors = (
-        grad_out,
-        summed,
-        stats,
-        weight,
-        grad_skip,
-        seed if rate else None,
-        grad_summed,
-        grad_branch,
-        partials,
-    )
-    _norm_backward_kernel.launch(plan, programs, tensors, (rows, *dropout_scalars(rate), site), spec)
+    inputs = (grad_out, summed, stats, weight, grad_skip, dropout.seed)
+    tensors = (*inputs, grad_summed, grad_branch, partials, rows.live)
+    _norm_backward_kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec)
     return partials
