@@ -32,6 +32,7 @@ _SMALL = ProductTiles(64, 64, 64, warps=4, stages=3)
 _TINY = ProductTiles(64, 32, 128, warps=4, stages=4)  # for a few rows and a large weight, to occupy the chip
 _FLOAT32 = ProductTiles(64, 64, 32, warps=4, stages=2)
 _WITHOUT_TMA = ProductTiles(128, 128, 32, warps=4, stages=3)
+_NARROW = ProductTiles(128, 64, 32, warps=4, stages=3, slices=2)  # leaves registers for a second matrix
 # Measured on an H100. With a long epilogue, two programs on a multiprocessor take turns at the tensor cores.
 _HOPPER_WIDE = ProductTiles(128, 256, 64, warps=8, stages=4, slices=4, resident=1)
 _HOPPER_PAIRED = ProductTiles(128, 128, 64, warps=4, stages=3, slices=4, resident=2)
@@ -94,15 +95,16 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue)
     if count <= limits.small:
         few_tiles = plan.chip.is_hopper and first * second >= _LARGE_WEIGHT and count <= _TINY_ROWS
         return _TINY if few_tiles else _SMALL
+    has_side = epilogue.side_in or epilogue.want_side
     if not _suits_tma(plan, x, weight, epilogue.side_in) or first % 8:
-        return None if allows_blas else _WITHOUT_TMA
+        return None if allows_blas else _NARROW if has_side else _WITHOUT_TMA
 
     addend = epilogue.addend
     gluon_kernel = None if addend and addend.dtype != x.dtype else _gluon_kernel()
     if allows_blas and not epilogue.activation and not (gluon_kernel and count <= limits.medium):
         return None
     if gluon_kernel:
-        stages = 4 if epilogue.side_in or epilogue.want_side else 5  # what shared memory the epilogue leaves
+        stages = 4 if has_side else 5  # what shared memory the epilogue leaves
         return _HOPPER_PAIRED._replace(stages=stages, resident=1, kernel=gluon_kernel)
     if epilogue.activation or count <= limits.medium:  # smaller tiles also occupy more of the chip
         return _HOPPER_PAIRED
