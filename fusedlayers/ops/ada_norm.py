@@ -1,13 +1,30 @@
 """AdaLN-Zero: `gate * (scale * layer_norm(x) + shift)`."""
 
 import math
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
 
-from fusedlayers.backends.arguments import AdaNorm, Modulation
+from fusedlayers.backends.protocols.ada_norm import AdaNorm, AdaNormKernels, Modulation
+from fusedlayers.backends.protocols.norm import SumKernels
 from fusedlayers.ops.op import Grads, Layout, Op, rows_obstacle
+from fusedlayers.ops.shapes import require_forward_shapes, require_shape
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
+
+
+class _Kernels(AdaNormKernels, SumKernels, Protocol):
+    pass
+
+
+def modulation_shapes(shape: Sequence[int], width: int) -> list[tuple[int, ...]]:
+    """For an `x` of this shape: a row for each token, or for each sample, or one for all."""
+    shapes = [(*shape[:-1], width)]
+    if len(shape) > 2:
+        for samples in (shape[0], 1):
+            shapes += [(samples, width), (samples, *[1] * (len(shape) - 2), width)]
+    elif len(shape) == 2:
+        shapes.append((1, width))
+    return [*shapes, (width,)]
 
 
 class AdaNormOptions(NamedTuple):
@@ -34,10 +51,16 @@ class AdaLayerNorm(Op):
     Inputs = AdaNormInputs
     Saved = AdaNormSaved
     STRIDED = (1, 2, 3)
+    kernels: _Kernels
 
     @classmethod
     def obstacle(cls, options: AdaNormOptions, inputs: AdaNormInputs) -> str | None:
         return rows_obstacle(options.compute_dtype, inputs.x.shape)
+
+    def check(self) -> None:
+        shape = self.inputs.x.shape
+        for name, values in zip(AdaNormInputs._fields[1:], self.inputs[1:], strict=True):
+            require_shape(self, name, values, *modulation_shapes(shape, shape[-1]))
 
     def layouts(self) -> list[Layout | None]:
         x = self.inputs.x
@@ -71,6 +94,8 @@ class AdaLayerNorm(Op):
         return out, AdaNormSaved(stats) if keep else None
 
     def backward(self, grad_out: Slot, saved: AdaNormSaved, wanted: Collection[str]) -> Grads:
+        self.check()
+        require_forward_shapes(self, [grad_out], saved)
         inputs = self.inputs
         flags = [name in wanted for name in inputs._fields]
         found = self.kernels.ada_norm_backward(

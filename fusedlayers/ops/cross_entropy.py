@@ -4,8 +4,9 @@ import math
 from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple
 
-from fusedlayers.backends.arguments import Mean, Targets
+from fusedlayers.backends.protocols.loss import LossKernels, Mean, Targets
 from fusedlayers.ops.op import MAX_ROWS, Grads, Layout, NothingSaved, Op, rows_obstacle
+from fusedlayers.ops.shapes import require_forward_shapes, require_shape
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
 
@@ -46,6 +47,13 @@ class Loss(Op):
     """What the losses share: their targets, and the step from each row's loss to the result."""
 
     Options = LossOptions
+    kernels: LossKernels
+
+    def check_targets(self, classes: int) -> None:
+        inputs = self.inputs
+        require_shape(self, "labels", inputs.labels, inputs.x.shape[:-1])
+        require_shape(self, "the class weight", inputs.class_weight, (classes,))
+        require_shape(self, "n_valid", inputs.n_valid, (), (1,))
 
     @property
     def targets(self) -> Targets:
@@ -74,9 +82,9 @@ class Loss(Op):
         options = self.options
         if options.reduction == "none":
             return losses, None
-        mean = self.divisor_layout and Mean(
-            self.inputs.n_valid, options.counts_ignored, options.empty_is_zero
-        )
+        mean = None
+        if options.reduction == "mean":
+            mean = Mean(self.inputs.n_valid, options.counts_ignored, options.empty_is_zero)
         out = self.plan.empty(*self.result_layout)
         return out, self.kernels.reduce_losses(self.plan, losses, classes, self.targets, mean, out)
 
@@ -91,6 +99,9 @@ class CrossEntropy(Loss):
     @classmethod
     def obstacle(cls, options: LossOptions, inputs: CrossEntropyInputs) -> str | None:
         return rows_obstacle(options.compute_dtype, inputs.x.shape, MAX_CLASSES)
+
+    def check(self) -> None:
+        self.check_targets(self.inputs.x.shape[-1])
 
     @property
     def _stats_layout(self) -> Layout:
@@ -108,6 +119,8 @@ class CrossEntropy(Loss):
         return out, CrossEntropySaved(stats, divisor) if keep else None
 
     def backward(self, grad_out: Slot, saved: CrossEntropySaved, wanted: Collection[str]) -> Grads:
+        self.check()
+        require_forward_shapes(self, [grad_out], saved)
         plan, x = self.plan, self.inputs.x
         grad = plan.empty(x.shape, x.dtype)
         self.kernels.score_rows(

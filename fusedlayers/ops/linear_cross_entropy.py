@@ -3,21 +3,31 @@
 How many rows count is known only on the device, so every chunk is launched and the empty ones exit.
 For a sum or a mean, forward turns each chunk's logits into gradients while it has them, and backward only
 scales those. Without a reduction, backward has a factor for each row and computes the logits again.
+
+Forward does not know the loss scale, which keeps small gradients from underflowing in fp16. So it gives each
+chunk's gradient the largest scale that fp16 can hold, and takes that scale out of the products in fp32.
 """
 
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from fusedlayers.backends.arguments import Rows
+from fusedlayers.backends.protocols.loss import Chunk, LossKernels
+from fusedlayers.backends.protocols.matmul import MatmulKernels
 from fusedlayers.ops.cross_entropy import MAX_CLASSES, Loss, LossOptions
 from fusedlayers.ops.op import Grads, Layout, rows_obstacle
+from fusedlayers.ops.shapes import require_forward_shapes, require_shape
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
 
 _BAND = 128  # rows in a tile of the products
 # Each chunk reads and writes the weight's whole fp32 gradient, which costs as much as multiplying 700 rows.
 MAX_CHUNK_ROWS = 22 * _BAND
+
+
+class _Kernels(LossKernels, MatmulKernels, Protocol):
+    pass
 
 
 class LinearLossInputs(NamedTuple):
@@ -30,7 +40,7 @@ class LinearLossInputs(NamedTuple):
 
 
 class LinearLossSaved(NamedTuple):
-    # Gradients of the losses' sum. Dividing them later keeps small values within fp16's range.
+    # Gradients of the losses' sum. None is in fp16, where it could underflow before backward scales it.
     x: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
@@ -41,6 +51,7 @@ class LinearCrossEntropy(Loss):
     name = "linear_cross_entropy"
     Inputs = LinearLossInputs
     Saved = LinearLossSaved
+    kernels: _Kernels
 
     @classmethod
     def obstacle(cls, options: LossOptions, inputs: LinearLossInputs) -> str | None:
@@ -52,11 +63,26 @@ class LinearCrossEntropy(Loss):
     def _classes(self) -> int:
         return self.inputs.weight.shape[0 if self.options.weights_out_in else 1]
 
+    def check(self) -> None:
+        inputs, shape = self.inputs, (self._classes, self.inputs.x.shape[-1])
+        require_shape(self, "weight", inputs.weight, shape if self.options.weights_out_in else shape[::-1])
+        require_shape(self, "bias", inputs.bias, shape[:1])
+        self.check_targets(self._classes)
+
+    @property
+    def _scales_chunks(self) -> bool:
+        return self.options.compute_dtype == "float16" and self.options.reduction != "none"
+
     def _gradient_layouts(self) -> list[Layout]:
         """The vocabulary is padded to a multiple of 8, which wide loads and TMA need."""
         x, padded, float32 = self.inputs.x, (self._classes + 7) // 8 * 8, self.plan.float32
         weight_shape = (padded, x.shape[-1]) if self.options.weights_out_in else (x.shape[-1], padded)
-        return [(tuple(x.shape), x.dtype), (weight_shape, float32), ((padded,), float32)]
+        widens = x.dtype == self.plan.dtypes["float16"] and self.options.reduction != "none"
+        return [
+            (tuple(x.shape), float32 if widens else x.dtype),
+            (weight_shape, float32),
+            ((padded,), float32),
+        ]
 
     @property
     def _prepared(self) -> list[bool]:
@@ -71,6 +97,31 @@ class LinearCrossEntropy(Loss):
             *(layout if flag else None for layout, flag in pairs),
             self.divisor_layout,
         ]
+
+    def _score(
+        self, chunk: Chunk, logits: Slot, losses: Slot | None, differentiates: bool, upstream: Slot | None
+    ) -> Chunk:
+        """Fill `losses`, and if it `differentiates`, overwrite `logits` with their gradient."""
+        kernels, plan = self.kernels, self.plan
+        scored = plan, logits, self._classes, self.targets
+        if not (differentiates and self._scales_chunks):
+            grad = logits if differentiates else None
+            kernels.score_rows(*scored, chunk=chunk, losses=losses, grad=grad, upstream=upstream)
+            return chunk
+        stats = plan.empty((math.prod(self.inputs.labels.shape), 2), plan.float32)
+        bounds = plan.empty(logits.shape[:1], plan.float32)
+        kernels.score_rows(*scored, chunk=chunk, losses=losses, stats=stats, bounds=bounds)
+        unit = kernels.float16_unit(plan, chunk, bounds)
+        kernels.score_rows(*scored, chunk=chunk, known_stats=stats, grad=logits, divisor=unit)
+        return chunk._replace(unit=unit)
+
+    def _input_gradient(self, rows: Rows, grad: Slot, weight: Slot) -> Slot:
+        kernels, plan, transposed = self.kernels, self.plan, not self.options.weights_out_in
+        if not self._scales_chunks:
+            return kernels.linear(plan, rows, grad, weight, transposed)
+        # `grad` fills fp16's range, so its product needs fp32's.
+        zeros = plan.zeros((grad.shape[0], self.inputs.x.shape[-1]), plan.float32)
+        return kernels.linear_added_to(plan, rows, zeros, grad, weight, transposed)
 
     def _sweep(self, losses: Slot | None, wanted: list[bool], upstream: Slot | None) -> list[Any]:
         """Fill `losses`, and return the `wanted` gradients of `x`, the padded weight and the padded bias."""
@@ -89,21 +140,9 @@ class LinearCrossEntropy(Loss):
             chunk, x = kernels.gather_chunk(plan, inputs.x, order, count, first, size, compute)
             rows = Rows(size, packed=True, padded=size, live=chunk.live)
             logits = kernels.linear(plan, rows, x, weight, out_in, bias)
-            grad = logits if any(wanted) else None
-            kernels.score_rows(
-                plan,
-                logits,
-                self._classes,
-                self.targets,
-                chunk=chunk,
-                losses=losses,
-                grad=grad,
-                upstream=upstream,
-            )
+            chunk, grad = self._score(chunk, logits, losses, any(wanted), upstream), logits
             if grad_x:
-                kernels.scatter_chunk(
-                    plan, chunk, kernels.linear(plan, rows, grad, weight, not out_in), grad_x
-                )
+                kernels.scatter_chunk(plan, chunk, self._input_gradient(rows, grad, weight), grad_x)
             if grad_weight:
                 kernels.add_product_over_chunk(
                     plan, chunk, *((grad, x) if out_in else (x, grad)), grad_weight
@@ -119,6 +158,8 @@ class LinearCrossEntropy(Loss):
         return out, LinearLossSaved._make([*grads, divisor]) if keep else None
 
     def backward(self, grad_out: Slot, saved: LinearLossSaved, wanted: Collection[str]) -> Grads:
+        self.check()
+        require_forward_shapes(self, [grad_out], saved)
         names = LinearLossSaved._fields[:3]
         if self.options.reduction == "none":
             grads, scaling = self._sweep(None, [name in wanted for name in names], grad_out), []

@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from fusedlayers.backends.arguments import Mixing, Streams
+from fusedlayers.backends.protocols.mhc import MhcKernels, Mixing, Streams
+from fusedlayers.backends.protocols.norm import SumKernels
 from fusedlayers.ops.op import Grads, Layout, NothingSaved, Op, rows_obstacle
+from fusedlayers.ops.shapes import require_forward_shapes, require_shape
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
 
 STREAM_COUNTS = range(2, 9)
 NORM_EPS = {"deepseek": 1e-6, "tileops": 1e-4}  # by convention
 ALPHAS = ("alpha_pre", "alpha_post", "alpha_res")
+
+
+class _Kernels(MhcKernels, SumKernels, Protocol):
+    pass
 
 
 class MhcPreOptions(NamedTuple):
@@ -53,6 +59,11 @@ def _layer_shape(inputs: MhcPreInputs, n: int) -> tuple[int, ...]:
     return (*shape[: -1 if shape[-1] == depth else -2], depth // n)
 
 
+def _require_streams(op: Op, name: str, slot: Slot | None, layer_shape: Sequence[int], n: int) -> None:
+    *leading, width = layer_shape
+    require_shape(op, name, slot, (*leading, n, width), (*leading, n * width))
+
+
 class MhcPre(Op):
     """Returns the mixed streams, the sublayer's input, and the weights for its output."""
 
@@ -61,6 +72,7 @@ class MhcPre(Op):
     Inputs = MhcPreInputs
     Saved = MhcPreSaved
     results = 3
+    kernels: _Kernels
 
     @classmethod
     def obstacle(cls, options: MhcPreOptions, inputs: MhcPreInputs) -> str | None:
@@ -70,6 +82,14 @@ class MhcPre(Op):
     def _streams(self) -> Streams:
         *leading, width = _layer_shape(self.inputs, self.options.n)
         return Streams(math.prod(leading), self.options.n, width)
+
+    def check(self) -> None:
+        inputs, streams = self.inputs, self._streams
+        _require_streams(self, "x", inputs.x, _layer_shape(inputs, streams.n), streams.n)
+        require_shape(self, "phi", inputs.phi, (streams.n * streams.width, streams.weights))
+        require_shape(self, "b", inputs.b, (streams.weights,))
+        for name in ALPHAS:
+            require_shape(self, name, getattr(inputs, name), (), (1,))
 
     @property
     def _mixing(self) -> Mixing:
@@ -102,6 +122,8 @@ class MhcPre(Op):
         return (x_res or weights, x_layer, h_post), MhcPreSaved(weights, projected) if keep else None
 
     def backward(self, grad_out: tuple[Slot, ...], saved: MhcPreSaved, wanted: Collection[str]) -> Grads:
+        self.check()
+        require_forward_shapes(self, grad_out, saved)
         kernels, plan, inputs, streams = self.kernels, self.plan, self.inputs, self._streams
         grad_res, grad_layer, grad_h_post = grad_out
         grad_weights = kernels.mixing_weights_gradient(plan, streams, inputs.x, grad_res, grad_layer)
@@ -149,6 +171,7 @@ class MhcPost(Op):
     Inputs = MhcPostInputs
     Saved = NothingSaved
     backward_reads_x = False
+    kernels: MhcKernels
 
     @classmethod
     def obstacle(cls, options: MhcPostOptions, inputs: MhcPostInputs) -> str | None:
@@ -159,15 +182,27 @@ class MhcPost(Op):
         *leading, width = self.inputs.layer_out.shape
         return Streams(math.prod(leading), self.inputs.h_post.shape[-1], width)
 
+    def _check(self, name: str, whole: Slot) -> None:
+        """`whole` holds all streams: it is `x`, or in backward the result's gradient."""
+        inputs, streams = self.inputs, self._streams
+        _require_streams(self, name, whole, inputs.layer_out.shape, streams.n)
+        require_shape(self, "h_post", inputs.h_post, (*inputs.layer_out.shape[:-1], streams.n))
+        require_shape(self, "weights", inputs.weights, (streams.tokens, streams.weights))
+
+    def check(self) -> None:
+        self._check("x_res", self.inputs.x)
+
     def layouts(self) -> list[Layout | None]:
         return [(tuple(self.inputs.x.shape), self.inputs.x.dtype)]
 
     def forward(self, keep: bool) -> tuple[Slot, Any]:
         (out,) = self.allocate(keep)
-        self.kernels.add_to_streams(self.plan, self._streams, *self.inputs, out)
+        x, layer_out, h_post, weights = self.inputs
+        self.kernels.add_to_streams(self.plan, self._streams, x, layer_out, h_post, weights, out)
         return out, ()
 
     def backward(self, grad_out: Slot, saved: Any, wanted: Collection[str]) -> Grads:
+        self._check("the result's gradient", grad_out)
         _, layer_out, h_post, _ = self.inputs
         grads: Grads = {
             name: self.plan.empty(like.shape, like.dtype) if name in wanted else None
@@ -175,6 +210,6 @@ class MhcPost(Op):
         }
         if any(grads.values()):
             self.kernels.add_to_streams_backward(
-                self.plan, self._streams, grad_out, layer_out, h_post, *grads.values()
+                self.plan, self._streams, grad_out, layer_out, h_post, grads["layer_out"], grads["h_post"]
             )
         return grads | {"x": grad_out}

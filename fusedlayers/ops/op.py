@@ -47,6 +47,7 @@ class Op(ABC):
     backward_reads_x: ClassVar[bool] = True
     # Set in backward if `recomputes_x` was true. `x` then has no values; this gives them, in any dtype.
     recompute_x: Callable[[DType], Slot] | None = None
+    kernels: Any  # a back end; each op narrows it to the Protocols that it calls
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

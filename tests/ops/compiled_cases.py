@@ -52,6 +52,7 @@ OP_CASES = {
     "losses": (losses, "bfloat16", 30522, 0.0),
     "smoothed_loss": (losses, "float32", 1000, 0.1),
     "linear_loss": (linear_loss, "bfloat16", True),
+    "linear_loss_float16": (linear_loss, "float16", True),
     "mhc": (mhc, "bfloat16", 4, 2560, "deepseek"),
     "mhc_8_streams": (mhc, "float16", 8, 512, "deepseek"),
     "mhc_3_streams": (mhc, "float32", 3, 1000, "tileops"),
@@ -62,6 +63,7 @@ def plan_ops(kernels, plan, tensor, case):
     calls, *arguments = case
     for kind, options, inputs in calls(tensor, *arguments):
         op = kind(kernels, plan, options, inputs)
+        op.check()
         out, saved = op.forward(True)
         if kind is not CrossEntropyWithGrad:
             op.backward(

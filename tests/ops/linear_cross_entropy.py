@@ -7,7 +7,8 @@ from fusedlayers import trace, use_backend
 from fusedlayers.backends.triton import interpreter
 from fusedlayers.runtime.planner import Planner
 from tests.ops.cross_entropy import REDUCTIONS, class_weights, option_grid
-from tests.ops.harness import Draws, OpSuite
+from tests.ops.harness import Draws, Given, OpSuite
+from tests.support.accuracy import ulp
 from tests.support.cases import kernel_route
 from tests.support.environment import ON_GPU, for_each, for_each_dtype
 
@@ -18,6 +19,31 @@ def linear_formula(suite, input, linear_weight, target, linear_bias=None, logits
     if logits_dtype:
         logits = suite.cast(suite.cast(logits, logits_dtype), "float32")
     return suite.stock_cross_entropy(logits, target, **options)
+
+
+def rare_classes(suite, dtype, common=4, gap=17.0, rows=16):
+    """Every label is one of a few common classes. The others' probabilities are below fp16's range."""
+    draw, classes = Draws(dtype), 43
+    return {
+        "input": draw(rows, 16),
+        "linear_weight": draw(*(classes, 16) if suite.weights_out_in else (16, classes), scale=0.05),
+        "target": np.arange(rows) % max(1, common // 2),  # uneven, so no class's gradient cancels
+        "linear_bias": Given(gap * (np.arange(classes) < common), dtype),
+    }
+
+
+def assert_accurate_by_class(suite, ours, stock, exact):
+    """The accuracy rule for each class, and for each row of the input, against its own size."""
+    for name in ("input", "linear_weight", "linear_bias"):
+        turned = name == "linear_weight" and not suite.weights_out_in
+        found, plain, truth = (
+            side[name].T if turned else side[name].reshape(len(side[name]), -1)
+            for side in (ours, stock, exact)
+        )
+        error, stock_error = (np.abs(side - truth).max(1) for side in (found, plain))
+        allowed = 2 * stock_error + [4 * ulp(size, "float16") for size in np.abs(truth).max(1)]
+        suite.assertTrue(np.isfinite(allowed).all(), f"the stock gradient of {name} overflows")
+        suite.assertTrue((error <= allowed).all(), f"{name}: {np.max(error / allowed):.3g} times the bound")
 
 
 class LinearCrossEntropySuite(OpSuite):
@@ -143,6 +169,45 @@ class LinearCrossEntropySuite(OpSuite):
             )
 
         self.check(self.arguments(5, 16, 200, "float16", reduction="sum"), "float16", function=scaled)
+
+    @for_each(
+        a_mean=("mean", None, 2**15, 16),
+        a_sum=("sum", None, 2**12, 16),
+        no_reduction=("none", None, 2**11, 16),
+        large_class_weights=("sum", 300.0, 2**3, 16),
+        small_class_weights=("mean", 1e-4, 2**15, 16),
+        several_chunks=("mean", None, 2**15, 140),
+    )
+    def test_a_loss_scale_keeps_rare_classes_in_float16_with(self, variant):
+        reduction, heaviness, scale, rows = variant
+        given = rare_classes(self, "float16", rows=rows) | {"reduction": reduction}
+        if heaviness:
+            given["weight"] = class_weights(43)
+            given["weight"].values[:] *= heaviness
+
+        def scaled(function):
+            return lambda **arguments: self.cast(function(**arguments), "float32") * scale
+
+        stock = functools.partial(self.formula, logits_dtype="float16")
+        functions = map(scaled, (self.functional.linear_cross_entropy, self.formula, stock))
+        assert_accurate_by_class(self, *self.measure(*functions, given)[1:])
+
+    @for_each(plain=0.0, smoothed=0.3)
+    def test_large_weights_do_not_overflow_float16_when(self, smoothing):
+        given = self.arguments(5, 16, 27, "float16", ignored=0, label_smoothing=smoothing)
+        given["input"].values[:] /= 64
+        given["linear_weight"].values[:] *= 64
+        self.check(given | {"weight": class_weights(27)}, "float16")
+
+    def test_a_bad_label_spoils_no_other_row_in_float16(self):
+        given = self.arguments(5, 16, 27, "float16", ignored=0)
+        given["target"][2] = 27
+        with (
+            self.served_by(),
+            mock.patch.object(type(self.framework), "holds_host_values", return_value=False),
+        ):
+            found = self.arrays(self.results(self.functional.linear_cross_entropy, given))
+        np.testing.assert_equal(np.isfinite(found["input"]).mean(1), np.arange(5) != 2)
 
     def test_a_label_past_the_classes(self):
         given = self.arguments(5, 16, 27, ignored=0)

@@ -17,6 +17,7 @@ from fusedlayers_torch.functional import (
 )
 from tests.ops.cross_entropy import class_weights
 from tests.ops.harness import Draws, Given, OpSuite
+from tests.ops.linear_cross_entropy import assert_accurate_by_class, rare_classes
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import DEVICE
 from tests.support.environment import for_each
@@ -71,6 +72,28 @@ class LossContractTest(OpSuite, TorchOps):
         given = {"input": Draws("float16")(4, 9), "target": Draws().labels(9, 4), "weight": class_weights(9)}
         found, _ = self.assert_matches(cross_entropy, F.cross_entropy, given, "float16", backend)
         self.assertEqual(found["output 0"].dtype, torch.float16)
+
+    @for_each(
+        some_wrong_rows=(4, 17.0, 2.0**16),
+        only_confident_rows=(1, 10.0, 2.0**25),  # a scaler grows until the largest gradient fills fp16
+    )
+    def test_a_loss_scale_keeps_rare_classes_under_autocast_with(self, variant):
+        common, gap, scale = variant
+        given = rare_classes(self, "float32", common, gap)
+        given["linear_bias"].values[20:] -= 14 if common == 1 else 0
+
+        def plain(input, linear_weight, target, linear_bias):
+            return F.cross_entropy(F.linear(input, linear_weight, linear_bias), target)
+
+        def scaled(function, autocast):
+            def call(**arguments):
+                with torch.autocast(torch.device(DEVICE).type, torch.float16, autocast):
+                    return function(**arguments) * scale
+
+            return call
+
+        functions = scaled(linear_cross_entropy, True), scaled(plain, False), scaled(plain, True)
+        assert_accurate_by_class(self, *self.measure(*functions, given)[1:])
 
     def test_stock_exception_types_still_catch(self):
         logits, labels = torch.randn(4, 9, device=DEVICE), torch.zeros(4, dtype=torch.long, device=DEVICE)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from fusedlayers.backends.arguments import AdaNorm
+from fusedlayers.backends.protocols.ada_norm import AdaNorm
 from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, Value, divided, held
 from fusedlayers.backends.tilelang.launch import Float, Int, Kernel, Long

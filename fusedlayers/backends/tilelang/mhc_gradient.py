@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from fusedlayers.backends.arguments import Streams
+from fusedlayers.backends.protocols.mhc import Streams
 from fusedlayers.backends.tilelang.block import WARP, Array, Block, Value, divided, held, where
 from fusedlayers.backends.tilelang.factors import Axis, Factors, arranged
 from fusedlayers.backends.tilelang.launch import Int, Kernel

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from fusedlayers.backends.arguments import Streams
+from fusedlayers.backends.protocols.mhc import Streams
 from fusedlayers.backends.tilelang.block import Array, Block, Value, divided, held
 from fusedlayers.backends.tilelang.launch import Int, Kernel
 from fusedlayers.backends.tilelang.tiles import Shape, Tile, cdiv, vector_length, wide
@@ -180,13 +180,17 @@ def add_to_streams(
 
 
 def add_to_streams_backward(
-    plan: Planner, streams: Streams, grad_out: Slot, layer_out: Slot, h_post: Slot, *grads: Slot | None
+    plan: Planner,
+    streams: Streams,
+    grad_out: Slot,
+    layer_out: Slot,
+    h_post: Slot,
+    grad_layer_out: Slot | None,
+    grad_h_post: Slot | None,
 ) -> None:
-    """`grads` receive the gradients of `layer_out` and `h_post`."""
     vector = vector_length(plan, grad_out, [layer_out], streams.width)
-    _launch(
-        _add_to_streams_backward, plan, streams, [grad_out, layer_out, h_post, *grads], vector, split=False
-    )
+    tensors = [grad_out, layer_out, h_post, grad_layer_out, grad_h_post]
+    _launch(_add_to_streams_backward, plan, streams, tensors, vector, split=False)
 
 
 def mixing_weights_gradient(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from fusedlayers.backends.arguments import Mixing, Streams
+from fusedlayers.backends.protocols.mhc import Mixing, Streams
 from fusedlayers.backends.tilelang.block import Array, Block, Value, held, when, where
 from fusedlayers.backends.tilelang.launch import ExactKernel, Float, Int
 from fusedlayers.backends.tilelang.sinkhorn import Iteration, sinkhorn, sinkhorn_backward
@@ -197,10 +197,17 @@ def _describe(streams: Streams, mixing: Mixing) -> tuple[int, _Spec, list[float]
     )
 
 
-def mixing_weights(plan: Planner, streams: Streams, mixing: Mixing, partials: Slot, *results: Slot) -> None:
-    """`results` are the pre weights and the matrix, `h_post`, and the projection with its norm's root."""
+def mixing_weights(
+    plan: Planner,
+    streams: Streams,
+    mixing: Mixing,
+    partials: Slot,
+    weights: Slot,
+    h_post: Slot,
+    projected: Slot,
+) -> None:
     programs, spec, scalars = _describe(streams, mixing)
-    tensors = (mixing.bias, *mixing.alphas, partials, *results)
+    tensors = (mixing.bias, *mixing.alphas, partials, weights, h_post, projected)
     _mixing_weights.launch(plan, programs, spec, tensors, [*scalars, partials.shape[0]])
 
 

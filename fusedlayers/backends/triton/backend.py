@@ -8,6 +8,7 @@ from fusedlayers.backends.triton.attention.rotary import rotate
 from fusedlayers.backends.triton.loss.chunks import (
     add_column_sums_of_chunk,
     add_product_over_chunk,
+    float16_unit,
     gather_chunk,
     scatter_chunk,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "attention_forward",
     "counted_rows",
     "finish_sums",
+    "float16_unit",
     "gather_chunk",
     "index_tokens",
     "join_parts",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Chunk
+from fusedlayers.backends.protocols.loss import Chunk
 from fusedlayers.backends.triton.launch import Kernel, Spec, Tiling, cdiv, next_power_of_2
 from fusedlayers.backends.triton.loss.cross_entropy import CHUNK_TILE
 from fusedlayers.backends.triton.matmul.product import column_slices, load_block
@@ -19,6 +19,10 @@ from fusedlayers.backends.triton.tiles import (
 )
 from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Planner, Slot
+
+_FLOAT16_TOP = tl.constexpr(65000.0)
+_SMALLEST_UNIT = tl.constexpr(2.0**-100)  # its inverse is finite in fp32
+_MANTISSA, _EXPONENT = tl.constexpr(0x007FFFFF), tl.constexpr(0x7F800000)  # among the bits of an fp32
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ def _move_rows_kernel(
     order: tl.tensor,
     count: tl.tensor,  # given when gathering, which writes `live`
     live: tl.tensor,
+    unit: tl.tensor,
     first: tl.int32,
     size: tl.int32,
     spec: tl.constexpr,
@@ -59,6 +64,8 @@ def _move_rows_kernel(
             values = load_tile(
                 source, top, left, rows, spec.width, spec.width, spec.block_rows, spec.block_columns
             )
+            if unit is not None:
+                values = values.to(tl.float32) * tl.load(unit)
             tl.store(target + origin + column, values.to(target.dtype.element_ty), inside)
 
 
@@ -68,7 +75,7 @@ def _move_rows(
     width = source.shape[-1]
     columns = min(256, next_power_of_2(width))
     spec = _MoveSpec(width, min(CHUNK_TILE.value, 2048 // columns), columns, warps=4)
-    tensors = (source, target, chunk.order, count, chunk.live)
+    tensors = (source, target, chunk.order, count, chunk.live, chunk.unit)
     _move_rows_kernel.launch(plan, cdiv(size, spec.block_rows), tensors, (chunk.first, size), spec)
 
 
@@ -86,6 +93,31 @@ def scatter_chunk(plan: Planner, chunk: Chunk, rows: Slot, target: Slot) -> None
 
 
 @dataclass(frozen=True)
+class _UnitSpec(Spec):
+    block: int = 1024
+
+
+@Kernel
+def _float16_unit_kernel(bounds: tl.tensor, live: tl.tensor, unit: tl.tensor, spec: tl.constexpr) -> None:
+    rows = tl.load(live)
+    largest = tl.zeros((spec.block,), tl.float32)
+    for first in range(0, rows, spec.block):
+        row = first + tl.arange(0, spec.block)
+        values = tl.load(bounds + row, row < rows, other=0.0)
+        # A row of NaN must not spoil the others' gradients.
+        largest = tl.maximum(largest, tl.where(values < float("inf"), values, 0.0))
+    bits = tl.maximum(tl.max(largest) / _FLOAT16_TOP, _SMALLEST_UNIT).to(tl.int32, bitcast=True)
+    # Rounded up to a power of two, which changes no digit of the gradient.
+    tl.store(unit, ((bits + _MANTISSA) & _EXPONENT).to(tl.float32, bitcast=True))
+
+
+def float16_unit(plan: Planner, chunk: Chunk, bounds: Slot) -> Slot:
+    unit = plan.empty((), plan.float32)
+    _float16_unit_kernel.launch(plan, 1, (bounds, chunk.live, unit), (), _UnitSpec(warps=4))
+    return unit
+
+
+@dataclass(frozen=True)
 class _AccumulateSpec(Spec):
     height: int
     width: int
@@ -99,7 +131,13 @@ class _AccumulateSpec(Spec):
 
 @Kernel
 def _add_product_kernel(
-    left: tl.tensor, right: tl.tensor, out: tl.tensor, live: tl.tensor, first: tl.int32, spec: tl.constexpr
+    left: tl.tensor,
+    right: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    unit: tl.tensor,
+    first: tl.int32,
+    spec: tl.constexpr,
 ) -> None:
     rows = tl.load(live)
     if (rows == 0) & (first > 0):
@@ -118,6 +156,8 @@ def _add_product_kernel(
         a = load_block(left, row, top, rows, spec.height, spec.block_rows, spec.block_height, spec.tma)
         b = load_block(right, row, corner, rows, spec.width, spec.block_rows, spec.block_width, spec.tma)
         total = dot(a.T, b, total, spec)
+    if unit is not None:
+        total *= tl.load(unit)
 
     narrow: tl.constexpr = spec.block_width // spec.slices
     slices = column_slices(total, spec.slices)
@@ -131,7 +171,7 @@ def _add_product_kernel(
 
 @Kernel
 def _add_column_sums_kernel(
-    matrix: tl.tensor, out: tl.tensor, live: tl.tensor, first: tl.int32, spec: tl.constexpr
+    matrix: tl.tensor, out: tl.tensor, live: tl.tensor, unit: tl.tensor, first: tl.int32, spec: tl.constexpr
 ) -> None:
     rows = tl.load(live)
     column = tl.program_id(0) * spec.block_columns
@@ -142,6 +182,8 @@ def _add_column_sums_kernel(
         )
         total += tile.to(tl.float32)
     sums = tl.sum(total, 0)[None, :]
+    if unit is not None:
+        sums *= tl.load(unit)
     if first > 0:
         sums += load_vector(out, column, spec.width, spec.block_columns)
     store_column_sums(out, column, spec.width, sums)
@@ -161,11 +203,14 @@ def add_product_over_chunk(plan: Planner, chunk: Chunk, left: Slot, right: Slot,
     else:
         spec = _AccumulateSpec(height, width, 128, 128, 32, slices=4, warps=4, stages=3)
     programs = cdiv(height, spec.block_height) * cdiv(width, spec.block_width)
-    _add_product_kernel.launch(plan, programs, (left, right, out, chunk.live), (chunk.first,), spec, tilings)
+    tensors = (left, right, out, chunk.live, chunk.unit)
+    _add_product_kernel.launch(plan, programs, tensors, (chunk.first,), spec, tilings)
 
 
 def add_column_sums_of_chunk(plan: Planner, chunk: Chunk, matrix: Slot, out: Slot) -> None:
     """`out += matrix.sum(0)`, in fp32. The first chunk overwrites `out`."""
     spec = _MoveSpec(math.prod(out.shape), 128, 64, warps=4)
     programs = cdiv(spec.width, spec.block_columns)
-    _add_column_sums_kernel.launch(plan, programs, (matrix, out, chunk.live), (chunk.first,), spec)
+    _add_column_sums_kernel.launch(
+        plan, programs, (matrix, out, chunk.live, chunk.unit), (chunk.first,), spec
+    )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Chunk, Targets
+from fusedlayers.backends.protocols.loss import Chunk, Targets
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import LOG2_E
 from fusedlayers.runtime.planner import Planner, Slot
@@ -18,6 +18,7 @@ from fusedlayers.runtime.planner import Planner, Slot
 # A product over a chunk's rows reads whole tiles of this many, so a last, partial one is filled with zeros.
 CHUNK_TILE = tl.constexpr(64)
 _LOWEST = tl.constexpr(-3.4028234e38)  # finite, so that a stretch of -inf logits subtracts to no NaN
+_ROUNDING = tl.constexpr(2.0**-19)  # more than fp32's error in a probability near one
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,13 @@ def _class_weights(weight: tl.tensor, column: tl.tensor, inside: tl.tensor, spec
 def _measure(
     logits: tl.tensor, weight: tl.tensor, start: tl.tensor, origin: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
-    """The row's maximum and its sum of exponentials; for smoothing, the sums of w and w * (x - origin)."""
+    """The row's maximum and its sum of exponentials; for smoothing, the sums of w, |w|, w * (x - origin)."""
     aligned, head, groups, edge, on_edge = _split_row(start, spec)
     edges = tl.load(logits + start + edge, on_edge, other=float("-inf")).to(tl.float32)
     # Each lane keeps a maximum of its own, so the loop has no exchange between threads.
     peaks = tl.full((spec.lanes,), _LOWEST, tl.float32)
     totals = tl.zeros((spec.lanes,), tl.float32)
-    masses, moments = totals, totals
+    masses, magnitudes, moments = totals, totals, totals
     for first in range(0, groups, spec.lanes):
         offset, inside = _body_tile(first, groups, spec)
         x = tl.load(logits + aligned + offset, inside, other=float("-inf")).to(tl.float32)
@@ -87,16 +88,18 @@ def _measure(
         if spec.smooths:
             weights = _class_weights(weight, head + offset, inside, spec)
             masses += tl.sum(weights, 1)
+            magnitudes += tl.sum(tl.abs(weights), 1)
             moments += tl.sum(tl.where(inside, weights * (x - origin), 0.0), 1)
 
     peak = tl.maximum(tl.max(peaks), tl.max(edges))
     total = tl.sum(totals * tl.exp(peaks - peak)) + tl.sum(tl.exp(edges - peak))
-    mass, moment = 0.0, 0.0
+    mass, magnitude, moment = 0.0, 0.0, 0.0
     if spec.smooths:
         edge_weights = _class_weights(weight, edge, on_edge, spec)
         mass = tl.sum(masses) + tl.sum(edge_weights)
+        magnitude = tl.sum(magnitudes) + tl.sum(tl.abs(edge_weights))
         moment = tl.sum(moments) + tl.sum(tl.where(on_edge, edge_weights * (edges - origin), 0.0))
-    return peak, total, mass, moment
+    return peak, total, mass, magnitude, moment
 
 
 @triton.jit
@@ -140,6 +143,7 @@ def _cross_entropy_kernel(
     divisor: tl.tensor,
     losses: tl.tensor,
     stats: tl.tensor,
+    bounds: tl.tensor,
     grad: tl.tensor,
     lowest_ignored: tl.int64,
     highest_ignored: tl.int64,
@@ -150,7 +154,7 @@ def _cross_entropy_kernel(
     row, piece = (tl.program_id(0) // spec.pieces).to(tl.int64), tl.program_id(0) % spec.pieces
     if grad is None:  # from the last row, so that backward finds its first ones in L2
         row = tl.num_programs(0) - 1 - row
-    start = row * spec.stride
+    start, row_of_logits = row * spec.stride, row
     if order is not None:
         count = tl.load(live)
         if row >= (count + CHUNK_TILE - 1) // CHUNK_TILE * CHUNK_TILE:
@@ -181,7 +185,7 @@ def _cross_entropy_kernel(
         origin = tl.where(
             label_logit > _LOWEST, label_logit, 0.0
         )  # keeps a large common offset out of the sum
-        peak, total, mass, moment = _measure(logits, weight, start, origin, spec)
+        peak, total, mass, magnitude, moment = _measure(logits, weight, start, origin, spec)
         loss, target_mass = at_label * (peak - label_logit + tl.log(total)), at_label
         if spec.smooths:
             loss += spread * (mass * (peak - origin + tl.log(total)) - moment)
@@ -192,6 +196,10 @@ def _cross_entropy_kernel(
         if stats is not None:
             tl.store(stats + 2 * row, peak)
             tl.store(stats + 2 * row + 1, softmax_scale)
+        if bounds is not None:
+            elsewhere = 1 - tl.exp(label_logit - peak) / total  # the probability of all other classes
+            bound = tl.abs(target_mass) * (elsewhere + _ROUNDING) + tl.abs(spread) * magnitude
+            tl.store(bounds + row_of_logits, bound)
     else:
         peak, softmax_scale = tl.load(known_stats + 2 * row), tl.load(known_stats + 2 * row + 1)
 
@@ -220,16 +228,13 @@ def score_rows(
     chunk: Chunk | None = None,
     losses: Slot | None = None,
     stats: Slot | None = None,
+    bounds: Slot | None = None,
     known_stats: Slot | None = None,
     grad: Slot | None = None,
     upstream: Slot | None = None,
     divisor: Slot | None = None,
 ) -> None:
-    """Fill any of `losses`, `stats` [rows, 2] and `grad`, which is scaled by `upstream / divisor`.
-
-    `grad` may be `logits` itself. With the `known_stats` of an earlier call, each row is read only once.
-    With a `chunk`, `logits` holds that chunk's rows; labels, losses and `upstream` stay those of all rows.
-    """
+    """With the `known_stats` of an earlier call, each row is read only once."""
     if known_stats:
         most_lanes, lanes_per_warp, alignment = 512, 128, 64  # two programs then share no cache line
     elif grad is None:
@@ -249,9 +254,9 @@ def score_rows(
         upstream_per_row=upstream is not None and upstream.shape != (),
         warps=max(1, lanes // lanes_per_warp),
     )
-    order, first, live = chunk or (None, 0, None)
+    order, first, live, _ = chunk or (None, 0, None, None)
     given = (logits, targets.labels, targets.class_weight, order, live, known_stats, upstream, divisor)
     scalars = (*targets.ignored, targets.smoothing, first)
     _cross_entropy_kernel.launch(
-        plan, math.prod(logits.shape[:-1]) * pieces, (*given, losses, stats, grad), scalars, spec
+        plan, math.prod(logits.shape[:-1]) * pieces, (*given, losses, stats, bounds, grad), scalars, spec
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Mean, Targets
+from fusedlayers.backends.protocols.loss import Mean, Targets
 from fusedlayers.backends.triton.launch import Kernel, Spec
 from fusedlayers.runtime.planner import Planner, Slot
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Streams
+from fusedlayers.backends.protocols.mhc import Streams
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import dot, dot_precision, load_tile
 from fusedlayers.runtime.planner import Planner, Slot

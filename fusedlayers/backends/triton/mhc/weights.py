@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import Mixing, Streams
+from fusedlayers.backends.protocols.mhc import Mixing, Streams
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.runtime.planner import Planner, Slot
 

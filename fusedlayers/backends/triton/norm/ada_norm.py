@@ -7,7 +7,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.arguments import AdaNorm
+from fusedlayers.backends.protocols.ada_norm import AdaNorm
 from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
 from fusedlayers.backends.triton.tiles import load_tile, load_vector, store_column_sums, store_tile
 from fusedlayers.runtime.planner import Planner, Slot
