@@ -1,13 +1,17 @@
 """When TileLang is loaded and chosen, and when it compiles."""
 
+import collections
 import re
 from unittest import mock
 
 import torch
 
 from fusedlayers import BackendError, dispatch, trace, use_backend
-from fusedlayers.backends.tilelang import backend, launch
+from fusedlayers.backends.protocols.ada_norm import AdaNormKernels
+from fusedlayers.backends.protocols.mhc import MhcKernels
+from fusedlayers.backends.tilelang import backend, launch, limits
 from fusedlayers.runtime.host import CPU, Chip
+from tests.core.test_op_protocols import assert_meets
 from tests.ops import ada_norm, cross_entropy
 from tests.ops.harness import OpSuite
 from tests.pytorch.op_calls import CALLS, OpCall
@@ -62,6 +66,18 @@ class DispatchTest(OpSuite, TorchOps):
         self.assertEqual([call.backend for call in calls], ["tilelang", "triton"])
         with use_backend("tilelang"), self.assertRaisesRegex(BackendError, "no kernel for cross_entropy"):
             self.functional.cross_entropy(logits, labels)
+
+    def test_it_declines_an_option_that_it_does_not_know(self):
+        for op, known in limits.OPTIONS.items():
+            values = [None] * len(known)
+            optional = collections.namedtuple("Options", [*known, "new"], defaults=[0])
+            required = collections.namedtuple("Options", [*known, "new"])
+            self.assertIsNone(limits.obstacle(op, optional(*values), None))
+            for options in (optional(*values, 1), required(*values, 0)):
+                self.assertEqual(limits.obstacle(op, options, None), "it does not implement the option new")
+
+    def test_its_launchers_meet_the_protocols(self):
+        assert_meets(backend, AdaNormKernels, MhcKernels)
 
     def test_refusals(self):
         self.assertIn("no bfloat16", backend.refusal(CPU, "bfloat16"))

@@ -2,8 +2,30 @@
 
 from typing import Any
 
-OPS = ("ada_layer_norm_zero", "mhc_pre", "mhc_post", "residual_norm")
+# For each op, the fields of its options that the kernels implement. Any other must have its default.
+OPTIONS = {
+    "ada_layer_norm_zero": ("compute_dtype", "eps", "unit_offset"),
+    "mhc_pre": (
+        "compute_dtype",
+        "n",
+        "repeat",
+        "eps",
+        "convention",
+        "alpha_pre",
+        "alpha_post",
+        "alpha_res",
+        "mixes",
+    ),
+    "mhc_post": ("compute_dtype",),
+    "residual_norm": ("compute_dtype", "eps", "dropout"),
+}
 
 
 def obstacle(op: str, options: Any, inputs: Any) -> str | None:
-    return None if op in OPS else f"it has no kernel for {op}"
+    if op not in OPTIONS:
+        return f"it has no kernel for {op}"
+    defaults = type(options)._field_defaults
+    for field, value in zip(options._fields, options, strict=True):
+        if field not in OPTIONS[op] and (field not in defaults or value != defaults[field]):
+            return f"it does not implement the option {field}"
+    return None
