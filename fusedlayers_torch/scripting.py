@@ -1,12 +1,44 @@
-"""For modules that have no stock twin to give `torch.jit.script`."""
+"""Refuses `torch.jit.script` where it would compile something other than the module that it was given."""
 
+import inspect
 from typing import NoReturn
 
 from torch import nn
 
+_WAY_OUT = "use torch.export or torch.jit.trace"
+
 
 class Unscriptable(nn.Module):
+    """For modules that have no stock twin."""
+
     def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(f"torch.jit.script cannot compile {type(self).__name__}: {_WAY_OUT}")
+
+
+def refuse_overrides(module: nn.Module, ours: type) -> None:
+    """Raise if a subclass of `ours`, or the instance, overrides or adds a method.
+
+    Call it first in `__prepare_scriptable__`. `__init__` has already run, so it may differ.
+    """
+
+    def overrides(name: str) -> bool:
+        return inspect.isroutine(getattr(ours, name, None))
+
+    lost = {
+        name
+        for kind in type(module).__mro__
+        if kind not in ours.__mro__
+        for name, value in vars(kind).items()
+        if overrides(name) or inspect.isroutine(value) or isinstance(value, property)
+    }
+    lost |= {
+        name
+        for name, value in vars(module).items()
+        if overrides(name) or (inspect.ismethod(value) and value.__self__ is module)
+    }
+    lost -= {"__init__", "__annotate_func__"}  # Python 3.14 makes the second of a class's annotations
+    if lost:
         raise RuntimeError(
-            f"torch.jit.script cannot compile {type(self).__name__}: use torch.export or torch.jit.trace"
+            f"torch.jit.script would drop {', '.join(sorted(lost))} of this {type(module).__name__}: "
+            f"{_WAY_OUT}"
         )
