@@ -35,10 +35,12 @@ class AdaLayerNormZero(nn.Layer):
         return_gate: bool = False,
     ) -> None:
         super().__init__()
-        self.conditioning_width = ada_norm.checked_conditioning_width(width, conditioning_width, eps)
-        self.width, self.eps, self.return_gate = width, eps, return_gate
+        self.width, self.conditioning_width, self.eps = ada_norm.checked_settings(
+            width, conditioning_width, eps
+        )
+        self.return_gate = bool(return_gate)
         zeros = nn.initializer.Constant(0.0)
-        self.linear = nn.Linear(self.conditioning_width, 3 * width, weight_attr=zeros, bias_attr=zeros)
+        self.linear = nn.Linear(self.conditioning_width, 3 * self.width, weight_attr=zeros, bias_attr=zeros)
 
     def forward(self, x: Tensor, conditioning: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         return call_core(ada_norm.modulate, self, x, conditioning, F.silu)

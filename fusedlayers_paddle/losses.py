@@ -7,7 +7,7 @@ import paddle.nn.functional as F
 from paddle import Tensor, nn
 
 from fusedlayers.functional import cross_entropy as core
-from fusedlayers.functional.checks import ArgumentError, Checks
+from fusedlayers.functional.checks import ArgumentError, Checks, as_integer
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
 from fusedlayers_paddle import bridge, children
@@ -24,7 +24,7 @@ def _options(
     result = "float32" if widened else dtype if weight is None else PADDLE.dtype_name(weight)
     by_count = ignore_index >= 0 or weight is not None  # otherwise Paddle takes a plain mean of all rows
     return LossOptions(
-        dtype, result, reduction, int(ignore_index), float(smoothing), False, not by_count, empty_is_zero=True
+        dtype, result, reduction, ignore_index, smoothing, False, not by_count, empty_is_zero=True
     )
 
 
@@ -106,7 +106,11 @@ def _cross_entropy(
     use_softmax: bool,
 ) -> Tensor:
     checks = Checks(PADDLE, "input", input)
-    count = core.check_call(checks, "label", label, weight, *settings, n_valid)
+    settings = core.checked_settings(*settings)
+    count = core.check_call(checks, "label", label, weight, settings.reduction, n_valid)
+    soft_label, axis, use_softmax = bool(soft_label), as_integer("axis", axis), bool(use_softmax)
+    if label.is_floating_point() and (soft_label or settings.smoothing):  # otherwise it holds class indices
+        core.check_probabilities("label", label, input.shape)
     if not -input.ndim <= axis < input.ndim:
         raise ArgumentError(f"axis must be an axis of input, which has {input.ndim}, but is {axis}")
     options = _options(PADDLE.dtype_name(input), weight, *settings)
@@ -154,9 +158,10 @@ def _linear_cross_entropy(
 ) -> Tensor:
     input, linear_weight, bias, target, weight, n_valid = tensors
     checks = Checks(PADDLE, "input", input)
-    count = core.check_call(checks, "target", target, weight, *settings, n_valid)
+    settings, transposed = core.checked_settings(*settings), bool(transposed)
+    count = core.check_call(checks, "target", target, weight, settings.reduction, n_valid)
     dtype = PADDLE.autocast_dtype(input) or PADDLE.dtype_name(input)
-    options = _options(dtype, weight, *settings)._replace(weights_out_in=bool(transposed))
+    options = _options(dtype, weight, *settings)._replace(weights_out_in=transposed)
     if not core.falls_back(checks, LinearCrossEntropy, target, weight, _smoothing_obstacle(options)):
         keeps_axis = target.ndim == input.ndim and not options.smoothing
         labels = target.squeeze(-1) if keeps_axis else target
@@ -168,6 +173,8 @@ def _linear_cross_entropy(
             return _shaped_as_stock(loss, options, keeps_axis)
     logits = paddle.matmul(input, linear_weight, transpose_y=transposed)
     logits = logits if bias is None else logits + bias
+    if target.is_floating_point():
+        core.check_probabilities("target", target, logits.shape)
     return _stock_loss(logits, target, weight, count, options, target.is_floating_point())
 
 
@@ -207,7 +214,7 @@ class FusedLinearCrossEntropyLoss(nn.Layer):
         super().__init__()
         self.ignore_index = _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index
         self.reduction, self.label_smoothing = reduction, label_smoothing
-        core.check_settings(reduction, self.ignore_index, label_smoothing)
+        core.checked_settings(reduction, self.ignore_index, label_smoothing)
         if weight is not None:
             Checks(PADDLE, "weight", weight).shape("weight", weight, (num_classes,))
         self.register_buffer("weight", weight)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor, nn
 
 from fusedlayers.functional import mhc
+from fusedlayers.functional.checks import check_count
 from fusedlayers_paddle.framework import call_core
 
 
@@ -56,9 +57,9 @@ class HyperConnection(nn.Layer):
         convention: str = "deepseek",
     ) -> None:
         super().__init__(dtype=paddle.get_default_dtype())
-        self.layer, self.n = layer, n
+        self.layer, self.n = layer, check_count("n", n)
         self.settings = mhc.checked_settings(sinkhorn_repeat, sinkhorn_eps, convention)
-        shapes, values = mhc.parameter_shapes(layer, width, n), mhc.initial_values(n)
+        shapes, values = mhc.parameter_shapes(layer, width, n), mhc.initial_values(self.n)
         random = nn.initializer.Normal(std=mhc.INITIAL_PHI_DEVIATION)
         for name, shape in shapes.items():
             initializer = nn.initializer.Assign(np.array(values[name])) if name in values else random

@@ -40,9 +40,11 @@ class AdaLayerNormZero(Unscriptable):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.conditioning_width = ada_norm.checked_conditioning_width(width, conditioning_width, eps)
-        self.width, self.eps, self.return_gate = width, eps, return_gate
-        self.linear = nn.Linear(self.conditioning_width, 3 * width, device=device, dtype=dtype)
+        self.width, self.conditioning_width, self.eps = ada_norm.checked_settings(
+            width, conditioning_width, eps
+        )
+        self.return_gate = bool(return_gate)
+        self.linear = nn.Linear(self.conditioning_width, 3 * self.width, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -8,26 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn import _reduction
 
-from fusedlayers.adapter.modules import copy_sharing_tensors
 from fusedlayers.functional import cross_entropy as core
 from fusedlayers.functional.checks import ArgumentError, Checks
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
 from fusedlayers_torch import children
 from fusedlayers_torch.framework import TORCH
-from fusedlayers_torch.scripting import Unscriptable
+from fusedlayers_torch.scripting import Unscriptable, refuse_overrides
 
 _IGNORED_BY_DEFAULT = -100
 
 
-def _options(
-    input: Tensor, projects: bool, reduction: str, ignore_index: int, smoothing: float
-) -> LossOptions:
+def _options(input: Tensor, projects: bool, settings: core.Settings) -> LossOptions:
     name, autocast = TORCH.dtype_name(input), TORCH.autocast_dtype(input)
     compute = autocast if autocast and projects and name else name
-    return LossOptions(
-        compute, "float32" if autocast else name, reduction, int(ignore_index), float(smoothing)
-    )
+    return LossOptions(compute, "float32" if autocast else name, *settings)
 
 
 def _stock_loss(
@@ -63,10 +58,11 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = _reduction.legacy_get_string(size_average, reduce)
     checks = Checks(TORCH, "input", input)
-    count = core.check_call(
-        checks, "target", target, weight, reduction, ignore_index, label_smoothing, n_valid
-    )
-    options = _options(input, False, reduction, ignore_index, label_smoothing)
+    settings = core.checked_settings(reduction, ignore_index, label_smoothing)
+    count = core.check_call(checks, "target", target, weight, reduction, n_valid)
+    if target.is_floating_point():
+        core.check_probabilities("target", target, input.shape)
+    options = _options(input, False, settings)
     if not core.falls_back(checks, CrossEntropy, target, weight):
         rows = input.movedim(1, -1) if input.ndim > 2 else input
         labels = target[0] if input.ndim == 1 and target.shape == (1,) else target
@@ -95,11 +91,13 @@ def linear_cross_entropy(
     """
     checks = Checks(TORCH, "input", input)
     ignored = _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index
-    count = core.check_call(checks, "target", target, weight, reduction, ignored, label_smoothing, n_valid)
+    given = core.checked_settings(reduction, ignored, label_smoothing)
+    count = core.check_call(checks, "target", target, weight, reduction, n_valid)
     checks.tensor("linear_weight", linear_weight)
     if ignore_index is not None and target.is_floating_point():
         raise ArgumentError("ignore_index applies to class labels, but target holds probabilities")
-    settings = _options(input, True, reduction, ignored, label_smoothing)
+    stock_target = _like_logits(target, input, linear_weight.shape[:-1])
+    settings = _options(input, True, given)
     obstacle = "linear_weight has more than two axes" if linear_weight.ndim > 2 else None
     if not core.falls_back(checks, LinearCrossEntropy, target, weight, obstacle):
         inputs = LinearLossInputs(input, linear_weight, linear_bias, target, weight, count)
@@ -110,11 +108,7 @@ def linear_cross_entropy(
         input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
     )
     return _stock_loss(
-        _classes_second(logits, linear_weight.shape[:-1]),
-        _like_logits(target, input),
-        weight,
-        count,
-        settings,
+        _classes_second(logits, linear_weight.shape[:-1]), stock_target, weight, count, settings
     )
 
 
@@ -124,8 +118,12 @@ def _classes_second(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
     return split.movedim(logits.ndim - 1, 1) if logits.ndim > 2 else split
 
 
-def _like_logits(target: Tensor, input: Tensor) -> Tensor:
-    return target.movedim(input.ndim - 1, 1) if input.ndim > 2 and target.is_floating_point() else target
+def _like_logits(target: Tensor, input: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Probabilities in the layout that `_classes_second` gives the logits; class labels as they are."""
+    if not target.is_floating_point():
+        return target
+    core.check_probabilities("target", target, (*input.shape[:-1], *shape))
+    return target.movedim(input.ndim - 1, 1) if input.ndim > 2 else target
 
 
 def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -136,21 +134,23 @@ def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | fl
 class FusedCrossEntropyLoss(nn.CrossEntropyLoss):
     """`nn.CrossEntropyLoss` on the fused kernels."""
 
-    def __prepare_scriptable__(self) -> nn.CrossEntropyLoss:
-        return copy_sharing_tensors(self, nn.CrossEntropyLoss, "_modules")
+    def __prepare_scriptable__(self) -> "FusedCrossEntropyLoss":
+        # A stock twin would lack a subclass's methods, and torch would leave it in the caller's model.
+        # Only an instance's own methods can be lost, as torch reuses the code that it compiled for the class.
+        refuse_overrides(self, type(self))
+        return self
 
-    def forward(self, input: Tensor, target: Tensor, *, n_valid: Tensor | float | None = None) -> Tensor:
-        return cross_entropy(
-            input,
-            target,
-            self.weight,
-            None,
-            self.ignore_index,
-            None,
-            self.reduction,
-            self.label_smoothing,
-            n_valid=n_valid,
-        )
+    # TorchScript takes no keyword-only argument, and skips only the branch that `is_scripting` rules out.
+    def forward(self, input: Tensor, target: Tensor, n_valid: Tensor | float | None = None) -> Tensor:
+        weight, ignored, smoothing = self.weight, self.ignore_index, self.label_smoothing
+        if torch.jit.is_scripting():
+            if n_valid is not None:
+                raise RuntimeError("a scripted loss takes no n_valid: use torch.export")
+            return F.cross_entropy(input, target, weight, None, ignored, None, self.reduction, smoothing)
+        else:
+            return cross_entropy(
+                input, target, weight, None, ignored, None, self.reduction, smoothing, n_valid=n_valid
+            )
 
 
 class FusedLinearCrossEntropyLoss(Unscriptable):
@@ -174,7 +174,7 @@ class FusedLinearCrossEntropyLoss(Unscriptable):
         options: object = None,
     ) -> None:
         super().__init__()
-        core.check_settings(reduction, ignore_index or 0, label_smoothing)
+        core.checked_settings(reduction, 0 if ignore_index is None else ignore_index, label_smoothing)
         if weight is not None:
             Checks(TORCH, "weight", weight).shape("weight", weight, (num_classes,))
         self.num_classes, self.out_features, self.options = num_classes, out_features, options
@@ -196,7 +196,7 @@ class FusedLinearCrossEntropyLoss(Unscriptable):
         if change:  # such as an adapter, or a shard that only its own hooks gather
             TORCH.record_portable(LinearCrossEntropy.name, change)
             return cross_entropy(
-                _classes_second(self.linear(input), shape), _like_logits(target, input), **shared
+                _classes_second(self.linear(input), shape), _like_logits(target, input, shape), **shared
             )
         weight, bias = self.linear.weight, self.linear.bias
         if self.out_features:

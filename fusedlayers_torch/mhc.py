@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlayers.functional import mhc
+from fusedlayers.functional.checks import check_count
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.scripting import Unscriptable
 
@@ -58,7 +59,7 @@ class HyperConnection(Unscriptable):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.layer, self.n = layer, n
+        self.layer, self.n = layer, check_count("n", n)
         self.settings = mhc.checked_settings(sinkhorn_repeat, sinkhorn_eps, convention)
         for name, shape in mhc.parameter_shapes(layer, width, n).items():
             self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))

@@ -5,19 +5,8 @@ from typing import Any
 
 from fusedlayers.adapter.framework import Framework
 from fusedlayers.functional.checks import Checks, check_count, check_number
-from fusedlayers.ops.ada_norm import AdaLayerNorm, AdaNormInputs, AdaNormOptions
+from fusedlayers.ops.ada_norm import AdaLayerNorm, AdaNormInputs, AdaNormOptions, modulation_shapes
 from fusedlayers.runtime.host import Tensor
-
-
-def _modulation_shapes(x: Tensor, width: int) -> list[tuple[int, ...]]:
-    """A row for each token, or for each sample, or one for all."""
-    shapes = [(*x.shape[:-1], width)]
-    if x.ndim > 2:
-        for samples in (x.shape[0], 1):
-            shapes += [(samples, width), (samples, *[1] * (x.ndim - 2), width)]
-    elif x.ndim == 2:
-        shapes.append((1, width))
-    return [*shapes, (width,)]
 
 
 def _spread(values: Tensor, x: Tensor) -> Tensor:
@@ -38,8 +27,8 @@ def ada_layer_norm_zero(
 ) -> Tensor:
     checks = Checks(framework, "x", x)
     checks.main()
-    check_number("eps", eps, 0)
-    shapes = _modulation_shapes(x, x.shape[-1])
+    eps = check_number("eps", eps, 0)
+    shapes = modulation_shapes(x.shape, x.shape[-1])
     for name, values in (("scale", scale), ("shift", shift), ("gate", gate)):
         if name != "gate" or values is not None:
             checks.floats(name, values)
@@ -64,12 +53,10 @@ def _portable(framework: Framework, options: AdaNormOptions, inputs: AdaNormInpu
         return framework.cast(out if gate is None else out * gate, x.dtype)
 
 
-def checked_conditioning_width(width: int, conditioning_width: int | None, eps: float) -> int:
+def checked_settings(width: int, conditioning_width: int | None, eps: float) -> tuple[int, int, float]:
+    width = check_count("width", width)
     conditioning_width = width if conditioning_width is None else conditioning_width
-    check_count("width", width)
-    check_count("conditioning_width", conditioning_width)
-    check_number("eps", eps, 0)
-    return conditioning_width
+    return width, check_count("conditioning_width", conditioning_width), check_number("eps", eps, 0)
 
 
 def modulate(
@@ -80,8 +67,10 @@ def modulate(
     checks.main()
     checks.shape("x", x, (*x.shape[:-1], module.width))
     checks.floats("conditioning", conditioning)
-    checks.shape("conditioning", conditioning, *_modulation_shapes(x, module.conditioning_width))
-    shift, scale, gate = module.linear(silu(conditioning)).chunk(3, -1)
+    checks.shape("conditioning", conditioning, *modulation_shapes(x.shape, module.conditioning_width))
+    projected = module.linear(silu(conditioning))
+    checks.shape("the result of linear", projected, *modulation_shapes(x.shape, 3 * module.width))
+    shift, scale, gate = projected.chunk(3, -1)
     out = ada_layer_norm_zero(
         framework, x, scale, shift, None if module.return_gate else gate, module.eps, True
     )

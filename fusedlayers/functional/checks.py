@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fusedlayers.adapter.framework import Framework
 from fusedlayers.runtime.host import FLOAT_DTYPES, Tensor
@@ -29,18 +29,45 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
 
 
-def check_number(name: str, value: Any, lowest: float, highest: float = math.inf) -> None:
-    if not isinstance(value, Real):
+def _plain(value: Any) -> Any:
+    """The Python number in a NumPy scalar, or in an array or tensor of one element. Anything else as it is.
+
+    As in the stock functions, a tensor is read from its device, and one that wants a gradient is no number.
+    """
+    if isinstance(value, int | float) or not hasattr(value, "item"):
+        return value
+    trainable = getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True)
+    return value if trainable or math.prod(value.shape) != 1 else value.item()
+
+
+def as_number(name: str, value: Any) -> float:
+    number: Any = _plain(value)
+    if not isinstance(number, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not lowest <= value <= highest:  # type: ignore[operator]
-        allowed = f"at least {lowest}" if highest == math.inf else f"between {lowest} and {highest}"
-        raise ArgumentError(f"{name} must be {allowed}, but is {value}")
+    return cast(float, number)
 
 
-def check_count(name: str, value: Any) -> None:
-    if not isinstance(value, Integral):
+def as_integer(name: str, value: Any) -> int:
+    number = _plain(value)
+    if not isinstance(number, Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    check_number(name, value, 1)
+    return int(number)
+
+
+def check_number(name: str, value: Any, lowest: float, highest: float = math.inf) -> float:
+    """Returns it as a Python number."""
+    number = as_number(name, value)
+    if not lowest <= number <= highest:
+        allowed = f"at least {lowest}" if highest == math.inf else f"between {lowest} and {highest}"
+        raise ArgumentError(f"{name} must be {allowed}, but is {number}")
+    return number
+
+
+def check_count(name: str, value: Any) -> int:
+    """Returns it as a Python integer."""
+    count = as_integer(name, value)
+    check_number(name, count, 1)
+    return count
 
 
 class Checks(NamedTuple):

@@ -1,10 +1,18 @@
 """The cross-entropy losses. Their portable form is the framework's own loss, which each adapter calls."""
 
-from collections.abc import Callable
-from numbers import Integral
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fusedlayers.adapter.framework import Framework
-from fusedlayers.functional.checks import ArgumentError, Checks, LabelError, check_choice, check_number
+from fusedlayers.functional.checks import (
+    ArgumentError,
+    Checks,
+    LabelError,
+    as_integer,
+    check_choice,
+    check_number,
+    same_shape,
+)
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, CrossEntropyWithGrad, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
 from fusedlayers.ops.op import Op
@@ -15,11 +23,17 @@ _LABEL_DTYPES = ("int32", "int64")
 NValid = Tensor | float | None
 
 
-def check_settings(reduction: str, ignore_index: int, smoothing: float) -> None:
+class Settings(NamedTuple):
+    reduction: str
+    ignore_index: int
+    smoothing: float
+
+
+def checked_settings(reduction: str, ignore_index: int, smoothing: float) -> Settings:
+    """As Python values, whichever types they came in."""
     check_choice("reduction", reduction, REDUCTIONS)
-    if not isinstance(ignore_index, Integral):
-        raise TypeError(f"ignore_index must be an integer, not {type(ignore_index).__name__}")
-    check_number("label_smoothing", smoothing, 0, 1)
+    smoothing = check_number("label_smoothing", smoothing, 0, 1)
+    return Settings(str(reduction), as_integer("ignore_index", ignore_index), float(smoothing))
 
 
 def _divisor(checks: Checks, n_valid: NValid) -> Tensor | None:
@@ -29,8 +43,7 @@ def _divisor(checks: Checks, n_valid: NValid) -> Tensor | None:
         return None
     count: Tensor = n_valid
     if not framework.is_tensor(count):
-        check_number("n_valid", count, 0)
-        return framework.scalar(count, checks.x)
+        return framework.scalar(check_number("n_valid", count, 0), checks.x)
     checks.one_value("n_valid", count)
     if framework.holds_host_values(count) and not framework.holds_host_values(checks.x):
         return framework.scalar(count.item(), checks.x)
@@ -44,8 +57,6 @@ def check_call(
     labels: Tensor,
     class_weight: Tensor | None,
     reduction: str,
-    ignore_index: int,
-    smoothing: float,
     n_valid: NValid,
 ) -> Tensor | None:
     """Check what holds for every form of the loss, and return `n_valid` as a tensor."""
@@ -53,10 +64,17 @@ def check_call(
     checks.tensor(label_name, labels)
     if class_weight is not None:
         checks.tensor("weight", class_weight)
-    check_settings(reduction, ignore_index, smoothing)
     if n_valid is not None and reduction != "mean":
         raise ArgumentError(f"n_valid is the divisor of a mean, but reduction is {reduction!r}")
     return _divisor(checks, n_valid)
+
+
+def check_probabilities(name: str, labels: Tensor, logits_shape: Sequence[int]) -> None:
+    if not same_shape(labels.shape, logits_shape):
+        raise ArgumentError(
+            f"{name} holds probabilities, so it must have the shape of the logits, {list(logits_shape)}, "
+            f"but has {list(labels.shape)}. Class indices must be integers."
+        )
 
 
 def falls_back(

@@ -9,6 +9,7 @@ from fusedlayers.adapter.framework import Framework
 from fusedlayers.functional.checks import (
     ArgumentError,
     Checks,
+    as_number,
     check_choice,
     check_count,
     check_number,
@@ -34,8 +35,7 @@ def parameter_shapes(layer: object, width: int, n: int) -> dict[str, list[int]]:
     """Of a `HyperConnection`. The alphas have an axis because FSDP cannot shard a tensor with none."""
     if not callable(layer):
         raise TypeError(f"layer must be callable, not {type(layer).__name__}")
-    check_count("width", width)
-    check_count("n", n)
+    width, n = check_count("width", width), check_count("n", n)
     return {"phi": [n * width, n * (n + 2)], "b": [n * (n + 2)], **{name: [1] for name in ALPHAS}}
 
 
@@ -47,10 +47,9 @@ def initial_values(n: int) -> dict[str, list[float]]:
 
 
 def checked_settings(repeat: int, eps: float, convention: str) -> tuple[int, float, str]:
-    check_count("sinkhorn_repeat", repeat)
-    check_number("sinkhorn_eps", eps, 0)
+    repeat, eps = check_count("sinkhorn_repeat", repeat), check_number("sinkhorn_eps", eps, 0)
     check_choice("convention", convention, tuple(NORM_EPS))
-    return int(repeat), float(eps), convention
+    return repeat, float(eps), str(convention)
 
 
 def _stream_count(phi: Tensor) -> int:
@@ -100,16 +99,17 @@ def _pre(
     checks.shape("b", b, phi.shape[1:])
     learned, fixed = [], []
     for name, alpha in zip(ALPHAS, alphas, strict=True):
-        is_number = isinstance(alpha, Real)
+        is_number = not framework.is_tensor(alpha)
         if not is_number:
             checks.floats(name, alpha)
             checks.one_value(name, alpha)
         learned.append(None if is_number else alpha)
-        fixed.append(float(alpha) if is_number else 0.0)
+        fixed.append(float(as_number(name, alpha)) if is_number else 0.0)
 
     options = MhcPreOptions._make([framework.dtype_name(x), n, *settings, *fixed, mixes])
     results = framework.run_op(MhcPre, options, MhcPreInputs(x, phi, b, *learned))
     if results is None:
+        alphas = [number if tensor is None else tensor for tensor, number in zip(learned, fixed, strict=True)]
         with framework.without_autocast(x):
             return *_portable_pre(framework, options, x, phi, b, alphas), None
     first, x_layer, h_post = results
@@ -183,6 +183,9 @@ def mhc_post(
             f"place of the last, but has {list(x_res.shape)}"
         )
     checks.shape("layer_out", layer_out, (*leading, width))
+    if weights is not None:
+        checks.floats("weights", weights)
+        checks.shape("weights", weights, (math.prod(leading), n * (n + 2)))
 
     options = MhcPostOptions(framework.dtype_name(x_res))
     out = framework.run_op(MhcPost, options, MhcPostInputs(x_res, layer_out, h_post, weights))
@@ -217,8 +220,7 @@ def leave(framework: Framework, out: Any, h_post: Tensor, x_res: Tensor, weights
 
 def expand_streams(framework: Framework, x: Tensor, n: int) -> Tensor:
     Checks(framework, "x", x).main()
-    check_count("n", n)
-    return framework.concat([x.unsqueeze(-2)] * n, -2)
+    return framework.concat([x.unsqueeze(-2)] * check_count("n", n), -2)
 
 
 def reduce_streams(framework: Framework, x: Tensor) -> Tensor:

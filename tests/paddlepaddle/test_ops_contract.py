@@ -70,6 +70,13 @@ class OpContractTest(OpSuite, PaddleOps):
         for options in ({"reduction": "none"}, {}, {"weight": class_weights(9)}):
             self.assert_matches(functional.cross_entropy, F.cross_entropy, given | options)
 
+    @for_each(alone=(4,), with_an_axis=(4, 1))
+    def test_class_indices_as_floats(self, shape):
+        logits, label = self.tensor(Draws()(4, 9).values, "float32"), paddle.ones(shape)
+        with use_backend(self.backend, "portable"):
+            found = functional.cross_entropy(logits, label)
+        np.testing.assert_equal(self.array(found), self.array(F.cross_entropy(logits, label)))
+
     def test_target_is_another_name_for_label(self):
         given = {"input": Draws()(4, 9), "target": Draws().labels(9, 4)}
         self.assert_matches(functional.cross_entropy, F.cross_entropy, given)

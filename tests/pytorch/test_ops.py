@@ -1,6 +1,7 @@
 """The shared op suites, on Triton."""
 
 from tests.ops.ada_norm import AdaNormSuite
+from tests.ops.arguments import ArgumentSuite
 from tests.ops.cross_entropy import CrossEntropySuite
 from tests.ops.linear_cross_entropy import LinearCrossEntropySuite
 from tests.ops.mhc import MhcSuite
@@ -8,6 +9,10 @@ from tests.pytorch.op_support import TorchOps
 
 
 class AdaNormTest(AdaNormSuite, TorchOps):
+    pass
+
+
+class ArgumentTest(ArgumentSuite, TorchOps):
     pass
 
 
