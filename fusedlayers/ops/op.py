@@ -47,6 +47,7 @@ class Op(ABC):
     STRIDED: ClassVar[tuple[str, ...]] = ()  # the inputs that need not be contiguous
     # With several results, `forward` returns a tuple of them and `backward` gets a tuple of gradients.
     results: ClassVar[int] = 1
+    kernels: Any  # a back end; each op narrows it to the Protocols that it calls
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
