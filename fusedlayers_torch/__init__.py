@@ -13,10 +13,13 @@ __all__ = [
     "explain",
     "functional",
     "patch_model",
+    "release_plans",
     "unpatch_model",
+    "warm_up",
 ]
 
 if framework_installed("torch"):
+    from fusedlayers.ops.program import release_plans
     from fusedlayers_torch import functional
     from fusedlayers_torch.ada_norm import AdaLayerNormZero
     from fusedlayers_torch.encoder import FusedTransformerEncoder
@@ -26,6 +29,7 @@ if framework_installed("torch"):
     from fusedlayers_torch.mhc import HyperConnection
     from fusedlayers_torch.patch import patch_model, unpatch_model
     from fusedlayers_torch.serving import GraphedEncoder
+    from fusedlayers_torch.warm_up import warm_up
 else:
     __getattr__ = missing_framework(__all__, "fusedlayers_torch needs PyTorch: pip install 'torch>=2.11'")
 

@@ -1,20 +1,49 @@
 """The drop-in for `nn.TransformerEncoder`."""
 
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
-from fusedlayers.encoder.padding import Packing, check_skip_padding
-from fusedlayers_torch import children
-from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer, stock_view
+from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.prepare import ROUTES, Source, prepare
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.route import Style
+from fusedlayers_torch import modes
+from fusedlayers_torch.encoder_layer import FAMILY, FusedTransformerEncoderLayer
 from fusedlayers_torch.framework import TORCH
-from fusedlayers_torch.packing import plan_packing
+from fusedlayers_torch.kinds import KINDS
+from fusedlayers_torch.scripting import refuse_overrides
+
+_Stock = nn.TransformerEncoder
+
+
+def _read(reader: Reader, stack: nn.Module, variant: tuple[bool, bool]) -> Style | None:
+    batch_first, skips = variant
+    layers = reader.plain_layers(stack, FAMILY.layers, FAMILY.module)
+    if layers is None or not reader.keeps_method(_Stock, "forward", _Stock):
+        return None
+    for index, layer in enumerate(layers):
+        if (
+            reader.look.member(reader.look.type_of(layer), "forward")
+            is not FusedTransformerEncoderLayer.forward
+        ):
+            return None
+        if reader.setting(layer, "skip_padding") and not skips:
+            return None
+        reader.read_layer(layer, FAMILY, nn.TransformerEncoderLayer, f"{FAMILY.layers}.{index}.")
+    return Style("src", copies_x=batch_first)
+
+
+_SOURCE = Source(TORCH, KINDS, _read)
 
 
 class FusedTransformerEncoder(nn.TransformerEncoder):
-    """`nn.TransformerEncoder` with fused layers. With `skip_padding` it packs once for the whole stack."""
+    """`nn.TransformerEncoder` with fused layers. It runs them together, unless they have hooks."""
 
     skip_padding = False
+    _scripted_forward = _Stock.forward
+    __jit_ignored_attributes__: ClassVar[list[str]] = [ROUTES]
 
     def __init__(
         self,
@@ -34,12 +63,13 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         self.enable_nested_tensor = enable_nested_tensor
         self.skip_padding = skip_padding or getattr(encoder_layer, "skip_padding", False)
 
-    def __prepare_scriptable__(self) -> nn.TransformerEncoder:
+    def __prepare_scriptable__(self) -> Self:
         if self.skip_padding:
             raise RuntimeError(
                 "torch.jit.script cannot keep skip_padding: use torch.export, or unpatch_model first"
             )
-        return stock_view(self, nn.TransformerEncoder)
+        refuse_overrides(self, type(self))
+        return self
 
     def forward(
         self,
@@ -48,43 +78,52 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        padding, layers = src_key_padding_mask, list(self.layers)
-        if not self.skip_padding or padding is None or src.is_nested:
-            return super().forward(src, mask, padding, is_causal)
-        fused: list[Any] = [layer for layer in layers if _runs_our_forward(layer)]
-        all_bare = len(fused) == len(layers)
-        if not all_bare:  # torch's checkpoint wrapper passes attributes and keywords on
-            fused = [
-                layer
-                for layer in layers
-                if _runs_our_forward(getattr(layer, "_checkpoint_wrapped_module", layer))
-            ]
-        if not fused:
-            zeroing = Packing(TORCH, padding, src.dim() == 3 and not self.layers[0].self_attn.batch_first)
-            return zeroing.zero_padding(super().forward(zeroing.zero_padding(src), mask, padding, is_causal))
+        if torch.jit.is_scripting():
+            return self._scripted_forward(src, mask, src_key_padding_mask, is_causal)
+        else:
+            return self._forward(src, mask, src_key_padding_mask, is_causal)
 
-        is_causal = bool(is_causal)  # beside a padding mask, the hint is ignored
-        fused[0]._check_arguments(src, mask, padding, is_causal)
-        axis, unbatched = fused[0]._batch_axis(), src.dim() == 2
-        x, padding = (src.unsqueeze(axis), padding[None]) if unbatched else (src, padding)
-        packing = plan_packing(x, padding, axis == 1, mask)
-        stays_packed = all_bare and not children.global_hooks() and not any(map(children.has_hooks, layers))
-        if stays_packed:
-            x = packing.pack(x)
-            for layer in fused:
-                x = layer._run(x, mask, padding, is_causal, packing, padded=False)
-            x = packing.unpack(x)
+    def _forward(
+        self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None
+    ) -> Tensor:
+        layers: list[Any] = list(self.layers)
+        skips = self.skip_padding and padding is not None
+        may_be_causal = mask is not None and padding is None and is_causal is None  # the stock loop finds out
+        if may_be_causal or not isinstance(src, Tensor) or src.is_nested:
+            return _Stock.forward(self, src, mask, padding, is_causal)
+        lead = _first_fused(layers)
+        if lead is None:
+            sequence_first = skips and src.dim() == 3 and not layers[0].self_attn.batch_first
+            zeroed = Batch(TORCH, padding, sequence_first=sequence_first, skips_padding=skips).zero_padding
+            return zeroed(_Stock.forward(self, zeroed(src), mask, padding, is_causal))
+
+        hint = bool(is_causal)  # beside a padding mask, it is ignored
+        lead._check_arguments(src, mask, padding, hint)
+        axis, unbatched = lead._batch_axis(), src.dim() == 2
+        x = src.unsqueeze(axis) if unbatched else src
+        keys = padding[None] if unbatched and padding is not None else padding
+        batch = lead._describe_batch(mask, keys, hint, skips)
+        job = None if modes.global_hooks() else prepare(_SOURCE, self, x, batch, x.shape, (axis == 0, skips))
+        if job is not None:
+            x = job.run(x, lambda index, kind, x: layers[index]._original(kind, x, mask, keys, hint))
+        elif not skips:
+            return _Stock.forward(self, src, mask, padding, is_causal)
         else:  # hooks and other layers expect the padded batch
-            x = packing.zero_padding(x)
+            x = batch.zero_padding(x)
             for layer in layers:
-                more = {"_packing": packing} if layer in fused else {}
-                x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=is_causal, **more)
+                shared = {} if _first_fused([layer]) is None else {"_batch": batch}
+                x = layer(x, src_mask=mask, src_key_padding_mask=keys, is_causal=hint, **shared)
         if self.norm is not None:
             x = self.norm(x)
-        if self.norm is not None or not stays_packed:
-            x = packing.zero_padding(x)
+        if self.norm is not None or job is None:
+            x = batch.zero_padding(x)
         return x.squeeze(axis) if unbatched else x
 
 
-def _runs_our_forward(layer: nn.Module) -> bool:
-    return type(layer).forward is FusedTransformerEncoderLayer.forward and "forward" not in layer.__dict__
+def _first_fused(layers: list[Any]) -> Any:
+    """The first that runs our `forward`. Torch's checkpoint wrapper passes keywords on to its layer."""
+    for layer in layers:
+        layer = layer._modules.get("_checkpoint_wrapped_module", layer)
+        if type(layer).forward is FusedTransformerEncoderLayer.forward and "forward" not in layer.__dict__:
+            return layer
+    return None

@@ -1,6 +1,6 @@
 """The core's `Framework` for torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,20 +8,118 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlayers.adapter.framework import Framework
-from fusedlayers.ops.packing import plan_index
-from fusedlayers.runtime.planner import execute
-from fusedlayers_torch import bridge, children
-from fusedlayers_torch.host import DTYPE_NAMES, host_for
+from fusedlayers import dispatch
+from fusedlayers.adapter.framework import Conditions, Framework
+from fusedlayers.backends.nki.forward import run_residual_norm
+from fusedlayers.dispatch import NKI, PORTABLE, Call, Limits
+from fusedlayers.encoder.description import Precision
+from fusedlayers.ops.op import OPS, Op
+from fusedlayers.ops.program import Program, Request, program_for
+from fusedlayers_torch import bridge, compat, custom_ops, modes
+from fusedlayers_torch.host import DTYPE_NAMES, PLAIN_TYPES, TorchHost, host_for
+
+_OWN_DTYPES = Precision()
+
+
+@compat.run_while_compiling
+def _choose(
+    op: str, names: tuple[str, ...], device: torch.device, dtype: str, obstacle: str | None, limits: Limits
+) -> tuple[str, str]:
+    return dispatch.choose(op, names, host_for(device).chip, dtype, obstacle, limits)[1:]
+
+
+@compat.run_while_compiling
+def _record(op: str, backend: str, reason: str) -> None:
+    dispatch.record(Call(op, backend, reason))
 
 
 class TorchFramework(Framework):
     float32 = torch.float32
-    choose = staticmethod(bridge.choose)
-    record_portable = staticmethod(bridge.record_portable)
-    run = staticmethod(bridge.run)
-    run_op = staticmethod(bridge.run_op)
-    fall_back = staticmethod(bridge.fall_back)
+    moves_tensors = False
+    record = staticmethod(_record)
+    guard = staticmethod(compat.layout_guard)
+    is_traced = staticmethod(modes.is_traced)
+
+    def conditions(self, x: Tensor) -> Conditions:
+        autocast = modes.autocast_dtype(x)
+        # CUDA's autocast runs norms in fp32; the CPU's leaves them alone.
+        precision = _OWN_DTYPES if autocast is None else Precision(DTYPE_NAMES[autocast], x.is_cuda)
+        others = None if torch.compiler.is_compiling() else (x.device, torch.is_inference_mode_enabled())
+        reason = modes.transform_in_progress(x) or modes.global_hooks()
+        return Conditions(precision, torch.is_grad_enabled(), reason, others)
+
+    def choose(self, op: str, x: Tensor, dtype: str, obstacle: str | None, limits: Limits) -> Call:
+        return Call(op, *_choose(op, dispatch.named_backends, x.device, dtype, obstacle, limits))
+
+    def run(
+        self,
+        request: Request,
+        varying: Mapping[str, Tensor],
+        fixed: Sequence[Tensor],
+        program: Program | None = None,
+    ) -> Any:
+        strided = OPS[request.op].STRIDED
+        tensors = [*[self._readable(x, name in strided) for name, x in varying.items()], *fixed]
+        if program is None and modes.is_traced():
+            return custom_ops.run(request, tuple(varying), tensors)
+        return bridge.run(
+            program or program_for(self.host(tensors[0]), request, fixed), tuple(varying), tensors
+        )
+
+    def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
+        named = {name: x for name, x in zip(op.Inputs._fields, inputs, strict=True) if x is not None}
+        reason = modes.transform_in_progress(inputs.x)
+        for name, x in named.items():
+            if reason is None and type(x) not in PLAIN_TYPES:
+                reason = f"{name} is a tensor subclass"  # such as a shard
+        call = Call(op.name, PORTABLE, reason or "")
+        if reason is None:
+            limits = dispatch.limits(op.name, options, inputs, torch.is_grad_enabled())
+            call = self.choose(op.name, inputs.x, options.compute_dtype, op.obstacle(options, inputs), limits)
+        if call.backend in (PORTABLE, NKI):
+            _record(*call)
+            return (
+                None
+                if call.backend == PORTABLE
+                else run_residual_norm(self.neuron_runtime(), options, inputs)
+            )
+        if torch.compiler.is_compiling():
+            options = op.Options(
+                *[value if isinstance(value, str) else modes.constant(value) for value in options]
+            )
+        if op.needs_seed(options):
+            named["seed"] = self.draw_seed(inputs.x)
+        fixed = [self._readable(x, name in op.STRIDED) for name, x in named.items()]
+        return self.run(Request(op.name, call.backend, options, tuple(named), (call,)), {}, fixed)
+
+    def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
+        reason = modes.transform_in_progress(x)
+        _record(op.name, PORTABLE, reason or self.choose(op.name, x, "", obstacle, ()).reason)
+
+    def neuron_runtime(self) -> Any:
+        from fusedlayers_torch.neuron import RUNTIME
+
+        return RUNTIME
+
+    def host(self, x: Tensor) -> TorchHost:
+        return host_for(x.device)
+
+    def draw_seed(self, x: Tensor) -> Tensor:
+        """A tensor from torch's generator replays under checkpointing and changes at each graph replay."""
+        return torch.randint(2**31, (2,), dtype=torch.int32, device=x.device)
+
+    def storage_obstacle(self, x: Tensor, tensors: Mapping[str, Tensor]) -> str | None:
+        for name, tensor in tensors.items():
+            if tensor.device != x.device:
+                return f"is on {x.device}, but {name} is on {tensor.device}"
+        return None
+
+    def _readable(self, x: Tensor, may_be_strided: bool) -> Tensor:
+        x = x if torch.compiler.is_compiling() else x.resolve_neg()
+        return x if may_be_strided or x.is_contiguous() else x.contiguous()
+
+    def contiguous(self, x: Tensor) -> Tensor:
+        return self._readable(x, False)
 
     def dtype_name(self, x: Tensor) -> str:
         return DTYPE_NAMES.get(x.dtype, "")
@@ -36,20 +134,13 @@ class TorchFramework(Framework):
         return x is not None and x.requires_grad and torch.is_grad_enabled()
 
     def holds_host_values(self, x: Tensor) -> bool:
-        return x.is_cpu and not bridge.is_traced() and bridge.transform_in_progress(x) is None
+        return x.is_cpu and not modes.is_traced() and modes.transform_in_progress(x) is None
 
     def autocast_dtype(self, x: Tensor) -> str | None:
-        return DTYPE_NAMES.get(children.autocast_dtype(x))
+        return DTYPE_NAMES.get(modes.autocast_dtype(x))
 
     def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]:
         return torch.autocast(x.device.type, enabled=False) if self.autocast_dtype(x) else nullcontext()
-
-    def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
-        if bridge.is_traced():
-            return None
-        return bridge.on_device(
-            host_for(key_mask.device), execute, plan_index, (backend, floor), [key_mask.contiguous()]
-        )
 
     def may_synchronize(self, x: Tensor) -> bool:
         return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
@@ -103,9 +194,9 @@ class TorchFramework(Framework):
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, rate: float) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, rate: float) -> Tensor:
         q, k, v = (part.to(v.dtype).transpose(0, 1)[None] for part in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, None, rate, causal)[0].transpose(0, 1)
+        return F.scaled_dot_product_attention(q, k, v, None, rate, causal, scale=scale)[0].transpose(0, 1)
 
 
 TORCH = TorchFramework()

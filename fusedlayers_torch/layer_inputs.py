@@ -73,7 +73,7 @@ def check_masks(
     )
     if mixed and not torch.compiler.is_compiling():
         warnings.warn(
-            "src_mask and src_key_padding_mask should be both boolean or both floating point", stacklevel=5
+            "src_mask and src_key_padding_mask should be both boolean or both floating point", stacklevel=6
         )
 
 

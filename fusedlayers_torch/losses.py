@@ -6,14 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn import _reduction
 
+from fusedlayers.dispatch import PORTABLE
 from fusedlayers.functional import cross_entropy as core
 from fusedlayers.functional.checks import ArgumentError, Checks
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
-from fusedlayers_torch import children
 from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.kinds import linear_change
 from fusedlayers_torch.scripting import Unscriptable, refuse_overrides
 
 _IGNORED_BY_DEFAULT = -100
@@ -56,7 +56,7 @@ def cross_entropy(
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy`. `n_valid` replaces the divisor of the mean."""
     if size_average is not None or reduce is not None:
-        reduction = _reduction.legacy_get_string(size_average, reduce)
+        reduction = nn.L1Loss(size_average, reduce).reduction  # torch translates them, and warns
     checks = Checks(TORCH, "input", input)
     settings = core.checked_settings(reduction, ignore_index, label_smoothing)
     count = core.check_call(checks, "target", target, weight, reduction, n_valid)
@@ -192,9 +192,9 @@ class FusedLinearCrossEntropyLoss(Unscriptable):
         }
         if self.ignore_index is not None:
             shared["ignore_index"] = self.ignore_index
-        change = children.global_hooks() or children.changed(self.linear, "linear", children.LINEAR_TYPES)
+        change = linear_change(self.linear, "linear")
         if change:  # such as an adapter, or a shard that only its own hooks gather
-            TORCH.record_portable(LinearCrossEntropy.name, change)
+            TORCH.record(LinearCrossEntropy.name, PORTABLE, change)
             return cross_entropy(
                 _classes_second(self.linear(input), shape), _like_logits(target, input, shape), **shared
             )

@@ -13,8 +13,7 @@ from torch_neuronx.utils import get_logical_neuron_cores
 
 from fusedlayers.backends.nki import forward
 from fusedlayers.backends.nki.backend import KERNELS
-from fusedlayers.ops.chain import Stage
-from fusedlayers_torch.host import DTYPES
+from fusedlayers_torch.host import DTYPE_NAMES, DTYPES
 from fusedlayers_torch.layer_inputs import additive
 
 # Wrapping registers a kernel, so it is done once. The core count must be the one the runtime started with.
@@ -22,7 +21,11 @@ _WRAPPED = {name: wrap_nki(kernel)[int(get_logical_neuron_cores())] for name, ke
 
 
 class TorchRuntime(forward.Runtime):
-    dtypes = DTYPES
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous()
+
+    def dtype_name(self, tensor: Tensor) -> str:
+        return DTYPE_NAMES[tensor.dtype]
 
     def launch(self, kernel: str, *arguments: Any) -> Any:
         # Detached, since torch-neuronx's eager dispatch takes a plain tensor but not a Parameter.
@@ -37,8 +40,4 @@ class TorchRuntime(forward.Runtime):
         return additive(mask, torch.float32) if mask.dtype == torch.bool else mask.float()
 
 
-_RUNTIME = TorchRuntime()
-
-
-def run_stage(x: Tensor, stage: Stage) -> Tensor:
-    return forward.run(_RUNTIME, stage.call.op, stage.options, stage.inputs._replace(x=x)).contiguous()
+RUNTIME = TorchRuntime()

@@ -7,7 +7,9 @@ from types import ModuleType
 
 from torch import nn
 
-from fusedlayers.encoder.padding import check_skip_padding
+from fusedlayers.encoder.batch import check_skip_padding
+from fusedlayers.encoder.prepare import forget_routes
+from fusedlayers.ops.program import release_unused_plans
 from fusedlayers_torch.encoder import FusedTransformerEncoder
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
 
@@ -24,11 +26,17 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
 
 
-def _swap(module: nn.Module, old: type, new: type) -> bool:
-    swapped = type(module) is old and "forward" not in module.__dict__
-    if swapped:
-        module.__class__ = new
-    return swapped
+def _fused_classes(model: nn.Module) -> dict[nn.Module, type]:
+    stock = [module for module in model.modules() if "forward" not in vars(module)]
+    classes: dict[nn.Module, type] = {
+        module: FusedTransformerEncoderLayer for module in stock if type(module) is nn.TransformerEncoderLayer
+    }
+    for module in stock:
+        if type(module) is nn.TransformerEncoder and (
+            _holds_fused_layer(module) or any(child in classes for child in module.modules())
+        ):
+            classes[module] = FusedTransformerEncoder
+    return classes
 
 
 def patch_model(model: nn.Module, *, skip_padding: bool = False) -> int:
@@ -40,26 +48,32 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False) -> int:
     _check_model(model)
     check_skip_padding(skip_padding)
     hf, modules = hugging_face(), list(model.modules())
-    count = hf.patch(model, skip_padding) if hf else 0
-    count += sum(
-        _swap(module, nn.TransformerEncoderLayer, FusedTransformerEncoderLayer) for module in modules
-    )
-    for module in modules:
-        if isinstance(module, nn.TransformerEncoder) and _holds_fused_layer(module):
-            _swap(module, nn.TransformerEncoder, FusedTransformerEncoder)
-            # The stack's nested route gives zeros at padded positions, and only in inference.
-            if getattr(module, "use_nested_tensor", False):
-                module.__dict__.update({"use_nested_tensor": False, _NESTED_FLAG: True})
-        if isinstance(module, FusedTransformerEncoder | FusedTransformerEncoderLayer):
-            module.skip_padding = skip_padding
-    if not _holds_fused_layer(model) and not (hf and any(map(hf.is_fused_layer, modules))):
+    classes = _fused_classes(model) | (hf.fused_classes(model, skip_padding) if hf else {})
+
+    def is_fused_layer(module: nn.Module) -> bool:
+        return isinstance(module, FusedTransformerEncoderLayer) or bool(hf and hf.is_fused_layer(module))
+
+    if not classes and not any(map(is_fused_layer, modules)):
         families = importlib.import_module("fusedlayers_torch.hf").SUPPORTED
         warnings.warn(
             f"patch_model found nothing to fuse in {type(model).__name__}. It supports "
             f"nn.TransformerEncoderLayer (not its subclasses), and from transformers {families}.",
             stacklevel=2,
         )
-    return count
+
+    # Nothing has changed so far, and nothing below can raise.
+    for module, kind in classes.items():
+        module.__class__ = kind
+    for module in modules:
+        # The stack's nested route gives zeros at padded positions, and only in inference.
+        is_stack = isinstance(module, nn.TransformerEncoder) and _holds_fused_layer(module)
+        if is_stack and getattr(module, "use_nested_tensor", False):
+            module.__dict__.update({"use_nested_tensor": False, _NESTED_FLAG: True})
+        if isinstance(module, FusedTransformerEncoder | FusedTransformerEncoderLayer):
+            module.skip_padding = skip_padding
+    if hf:
+        hf.set_skip_padding(model, skip_padding)
+    return sum(map(is_fused_layer, classes))
 
 
 def unpatch_model(model: nn.Module) -> int:
@@ -68,12 +82,14 @@ def unpatch_model(model: nn.Module) -> int:
     hf = hugging_face()
     count = hf.unpatch(model) if hf else 0
     for module in model.modules():
+        forget_routes(module)
         if module.__dict__.pop(_NESTED_FLAG, False):
             module.__dict__["use_nested_tensor"] = True
         if type(module) in (FusedTransformerEncoder, FusedTransformerEncoderLayer):
             count += type(module) is FusedTransformerEncoderLayer
             module.__class__ = type(module).__mro__[1]
             module.__dict__.pop("skip_padding", None)
+    release_unused_plans()
     return count
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fusedlayers import dispatch
-from fusedlayers_torch import bridge
+from fusedlayers_torch import modes
 
 _SOURCES = ("input_ids", "inputs_embeds", "src")
 _MASKS = ("attention_mask", "src_key_padding_mask")
@@ -215,7 +215,7 @@ def _no_collection() -> Iterator[None]:
 
 
 def _can_record(tensor: Tensor) -> bool:
-    if not tensor.is_cuda or tensor.is_nested or bridge.is_traced() or bridge.transform_in_progress(tensor):
+    if not tensor.is_cuda or tensor.is_nested or modes.is_traced() or modes.transform_in_progress(tensor):
         return False
     return not torch.cuda.is_current_stream_capturing()
 

@@ -40,7 +40,11 @@ class Framework(ABC):
 
     @abstractmethod
     def run(
-        self, request: Request, varying: Mapping[str, Tensor], fixed: Sequence[Tensor], program: Program | None = None
+        self,
+        request: Request,
+        varying: Mapping[str, Tensor],
+        fixed: Sequence[Tensor],
+        program: Program | None = None,
     ) -> Any:
         """The op's result, or a tuple of several. `fixed` are contiguous, and match `program` if it is given."""
 

@@ -1,5 +1,6 @@
 """What the layers of a stack share in one call: the masks, and where the real tokens lie."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers.adapter.framework import Framework
@@ -40,11 +41,14 @@ class Batch:
         skips_padding: bool = False,
         marks_real: bool = False,
         reason: str | None = None,
+        given: Sequence[object] = (),
     ) -> None:
         """The masks are those of `ops/encoder/segment.py`. To skip padding, `key_mask` is [batch, length].
 
         With `marks_real`, it is instead zero at padding, in any dtype, as a tokenizer makes it.
+        `given` are the stock layer's arguments that this stands for.
         """
+        self.given = given
         self.framework, self.key_mask, self.mask = framework, key_mask, mask
         self.causal, self.sequence_first, self.reason = causal, sequence_first, reason
         self.skips_padding, self.marks_real = skips_padding and key_mask is not None, marks_real
@@ -53,9 +57,18 @@ class Batch:
         self.portable_rows: Any = None
         self._index: dict[str, Tensor] | None = None
 
+    def stands_for(self, *arguments: object) -> bool:
+        """Not if a hook or a loop of the user's has given a layer other masks."""
+        return all([first is second for first, second in zip(self.given, arguments, strict=True)])
+
     def kind(self, tokens: int) -> BatchKind:
         return BatchKind(
-            self.causal, self.sequence_first, self.reason, self.packs, self.learns_masks, bool(tokens > MAX_ROWS)
+            self.causal,
+            self.sequence_first,
+            self.reason,
+            self.packs,
+            self.learns_masks,
+            bool(tokens > MAX_ROWS),
         )
 
     def padding(self) -> Tensor:

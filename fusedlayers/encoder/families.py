@@ -72,6 +72,8 @@ class ModuleKinds(NamedTuple):
     activations: tuple[tuple[Any, str], ...]  # functions or classes, with the kernels' names for them
     number: Callable[[Any], float] = float
     dropout_settings: tuple[tuple[str, Any], ...] = ()  # attributes, with the values that the kernels assume
-    idle_hooks: tuple[str, ...] = ()  # the names of hooks that change nothing, and that the adapter allows for
+    idle_hooks: tuple[
+        str, ...
+    ] = ()  # the names of hooks that change nothing, and that the adapter allows for
     largest_eps: float = float("inf")
     embeddings: tuple[type, ...] = ()

@@ -19,7 +19,12 @@ Tensors = Mapping[str, Tensor]
 
 class Job:
     def __init__(
-        self, framework: Framework, route: Route, parameters: Sequence[Tensor], batch: Batch, precision: Precision
+        self,
+        framework: Framework,
+        route: Route,
+        parameters: Sequence[Tensor],
+        batch: Batch,
+        precision: Precision,
     ) -> None:
         self.framework, self.route, self.parameters = framework, route, parameters
         self.batch, self.precision = batch, precision
@@ -43,7 +48,11 @@ class Job:
     def shared_inputs(self, leg: Leg, like: Tensor, rotary: Tensors) -> dict[str, Tensor]:
         """What each of the leg's segments takes."""
         seed = {"seed": self.framework.draw_seed(like)} if leg.needs_seed else {}
-        return {**self.batch.segment_inputs(leg.backend, leg.attends), **(rotary if leg.attends else {}), **seed}
+        return {
+            **self.batch.segment_inputs(leg.backend, leg.attends),
+            **(rotary if leg.attends else {}),
+            **seed,
+        }
 
     def run_pieces(self, pieces: Sequence[Piece], first_inputs: Tensors, shared: Tensors) -> Any:
         """`first_inputs` holds `x`, or the embeddings' ids."""
@@ -61,7 +70,9 @@ class Job:
         fits = tuple(grid) == (batch.portable_rows.sequences, batch.portable_rows.length)
         return batch.portable_rows if fits and batch.portable_rows.is_useful else None
 
-    def _run_blocks(self, leg: Leg, x: Tensor, rows: PackedRows | None, original: Any, rotary: Tensors) -> Tensor:
+    def _run_blocks(
+        self, leg: Leg, x: Tensor, rows: PackedRows | None, original: Any, rotary: Tensors
+    ) -> Tensor:
         framework, batch = self.framework, self.batch
         parameters = dict(zip(self.route.names, self.parameters, strict=True)) if leg.backend else {}
         x = x if rows is None else rows.pack(x)

@@ -84,6 +84,14 @@ class Modules:
             return f"{path} has a hook"
         return f"{path}.forward is replaced" if self.overrides(module, "forward") else None
 
+    def linear_change(self, module: Any, path: str) -> str | None:
+        change = self.change(module, path, type(module) in self.kinds.linears)
+        for name in () if change else ("weight", "bias"):
+            table = self.parameter_table(module, name)
+            if table is not None and type(table[name]) not in self.kinds.tensors:
+                return f"{path} holds a {type(table[name]).__name__}"
+        return change
+
     def norm_kind(self, kind: type, home: str) -> NormKind | None:
         norms = self.kinds.norms
         return norms.get(kind) or (norms.get(kind.__name__) if kind.__module__ == home else None)

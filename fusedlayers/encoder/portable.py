@@ -25,7 +25,7 @@ class PackedRows:
         if self.is_useful:
             flat = ones.reshape([-1])
             self.origins = framework.stable_argsort(1 - flat)[: self.count]
-            self.token_rows = (framework.to_int32(flat.cumsum(0)) * flat + (-flat)).reshape(ones.shape)
+            self.token_rows = (framework.to_int32(flat.cumsum(0)) * flat - flat).reshape(ones.shape)
 
     def pack(self, x: Tensor) -> Tensor:
         index = self.origins
@@ -40,7 +40,11 @@ class PackedRows:
 
     def can_attend(self, block: AttentionBlock) -> bool:
         plain = self.batch.mask is None and not self.is_biased
-        return plain and block.heads.query_heads == block.heads.key_heads and not unknown_option(block, _KNOWN_OPTIONS)
+        return (
+            plain
+            and block.heads.query_heads == block.heads.key_heads
+            and not unknown_option(block, _KNOWN_OPTIONS)
+        )
 
     def attention(self, block: AttentionBlock, tensors: Mapping[Any, Tensor], x: Tensor) -> Tensor:
         """`tensors` holds the parameters, and `cos` and `sin` if positions are rotary."""
@@ -62,7 +66,8 @@ class PackedRows:
         lengths = [length for length in self.lengths if length]
         sequences = zip(*(framework.split(values, lengths) for values in (q, k, v)), strict=True)
         attended = [
-            framework.attention(q, k, v, heads.scale, self.batch.causal, block.inner_dropout) for q, k, v in sequences
+            framework.attention(q, k, v, heads.scale, self.batch.causal, block.inner_dropout)
+            for q, k, v in sequences
         ]
         branch = linear(block.out, framework.concat(attended, 0).reshape([self.count, -1]))
         summed = x + framework.dropout(branch, block.dropout)
@@ -72,4 +77,6 @@ class PackedRows:
         framework, (tables, length, size) = self.framework, cos.shape
         index = self.origins % (tables * length)
         cos, sin = (framework.take(table.reshape([-1, 1, size]), index) for table in (cos, sin))
-        return values * cos + framework.concat([-values[..., size // 2 :], values[..., : size // 2]], -1) * sin
+        return (
+            values * cos + framework.concat([-values[..., size // 2 :], values[..., : size // 2]], -1) * sin
+        )

@@ -1,6 +1,6 @@
 """The way in for an adapter: from a module to a job, by a route that the module remembers."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers import dispatch
@@ -24,7 +24,9 @@ class Source(NamedTuple):
 
     framework: Framework
     kinds: ModuleKinds
-    read: Callable[[Reader, Any, Any], Style | None]  # (reader, module, variant); None if it cannot be read so
+    read: Callable[
+        [Reader, Any, Any], Style | None
+    ]  # (reader, module, variant); None if it cannot be read so
 
 
 class _Remembered(NamedTuple):
@@ -47,13 +49,17 @@ def prepare(
     module: Any,
     like: Tensor,
     batch: Batch,
-    tokens: int,
+    grid: Sequence[int],
     variant: Hashable = None,
     rotary: Mapping[str, Tensor] | None = None,
 ) -> Job | None:
-    """`like` has the dtype and device of the hidden states. None if `module` cannot run as one job."""
+    """`like` has the dtype and device of the hidden states, and `grid` is their first two sizes.
+
+    Returns None if `module` cannot run as one job.
+    """
     framework = source.framework
-    conditions, kind = framework.conditions(like), batch.kind(tokens)
+    conditions = framework.conditions(like)
+    kind = batch.kind(0 if conditions.reason else grid[0] * grid[1])  # an exporter's sizes must stay open
     # A compiler has guards of its own, and NKI's choice depends on each call's shape.
     remembers = not (framework.is_traced() or conditions.reason or dispatch.NKI in dispatch.named_backends)
     key: Hashable = None
@@ -69,7 +75,9 @@ def prepare(
     look = Watch(module) if remembers else Look()
     reader = Reader(source.kinds, look)
     style = source.read(reader, module, variant)
-    job = style and job_for(framework, reader.stack, reader.parameters, like, batch, kind, style, rotary, conditions)
+    job = style and job_for(
+        framework, reader.stack, reader.parameters, like, batch, kind, style, rotary, conditions
+    )
     if isinstance(look, Watch) and look.is_reliable:
         _remember(framework, module, key, look, list(reader.parameters.values()), job, like)
     return job
@@ -89,7 +97,9 @@ def job_for(
     """For a description that is already made. `parameters` are in the order of its blocks."""
     conditions = conditions or framework.conditions(like)
     tensors = {"key_mask": batch.key_mask, "mask": batch.mask, **(rotary or {})}
-    route = find_route(framework, stack, BlockUse(like, parameters, tensors, batch.causal), kind, conditions, style)
+    route = find_route(
+        framework, stack, BlockUse(like, parameters, tensors, batch.causal), kind, conditions, style
+    )
     if route is None:
         return None
     given = list(parameters.values())
@@ -99,7 +109,13 @@ def job_for(
 
 
 def _remember(
-    framework: Framework, module: Any, key: Hashable, watch: Watch, read: list[Tensor], job: Job | None, like: Tensor
+    framework: Framework,
+    module: Any,
+    key: Hashable,
+    watch: Watch,
+    read: list[Tensor],
+    job: Job | None,
+    like: Tensor,
 ) -> None:
     if job is not None:
         if any(copy is not parameter for copy, parameter in zip(job.parameters, read, strict=True)):
@@ -108,7 +124,9 @@ def _remember(
             leg._replace(
                 pieces=tuple(
                     piece._replace(
-                        program=program_for(framework.host(like), piece.request, read[slice(*piece.parameters)])
+                        program=program_for(
+                            framework.host(like), piece.request, read[slice(*piece.parameters)]
+                        )
                     )
                     for piece in leg.pieces
                 )
@@ -120,4 +138,6 @@ def _remember(
     routes = vars(module).get(ROUTES) or {}
     kept = routes if len(routes) < _MOST_ROUTES else {}
     # A new dictionary, since a shallow copy of the module shares the old one.
-    vars(module)[ROUTES] = _Routes({**kept, key: _Remembered(watch, framework.guard(read), job and job.route)})
+    vars(module)[ROUTES] = _Routes(
+        {**kept, key: _Remembered(watch, framework.guard(read), job and job.route)}
+    )

@@ -140,7 +140,9 @@ class _Finder:
         heads = HeadLayout(count, count, size, size**-0.5 if scale is None else self.kinds.number(scale))
         inner_dropout = modules.dropout_rate(module, entry.weights_dropout)
         sequence_first = bool(entry.batch_first) and not modules.setting(module, entry.batch_first)
-        return AttentionBlock(projections, out, norm, norm_first, inner_dropout, dropout, heads, sequence_first)
+        return AttentionBlock(
+            projections, out, norm, norm_first, inner_dropout, dropout, heads, sequence_first
+        )
 
     def mlp(self, entry: Mlp, norm_first: bool) -> MlpBlock | None:
         projections = tuple([self.projection(path) for path in entry.projections])
@@ -209,7 +211,9 @@ class Reader(Modules):
                 return None
         return layers or None
 
-    def is_stock(self, model: Any, home: str, paths: Sequence[str], methods: Sequence[str], stock: type) -> bool:
+    def is_stock(
+        self, model: Any, home: str, paths: Sequence[str], methods: Sequence[str], stock: type
+    ) -> bool:
         """Whether these submodules and methods of `model` are as the Python module `home` defines them."""
         finder = _Finder(self, model, home, "")
         for path in paths:
@@ -217,7 +221,9 @@ class Reader(Modules):
         finder.require_methods(methods, stock)
         return finder.reason is None
 
-    def read_embeddings(self, model: Any, home: str, tables: Sequence[tuple[str, str]], norm: str, dropout: str) -> None:
+    def read_embeddings(
+        self, model: Any, home: str, tables: Sequence[tuple[str, str]], norm: str, dropout: str
+    ) -> None:
         """Each table comes as its path and the name of its ids. Call this before `read_layer`."""
         finder, found = _Finder(self, model, home, ""), []
         for path, ids in tables:

@@ -84,7 +84,11 @@ class BlockUse(NamedTuple):
 
 
 def _mismatch(
-    framework: Framework, part: Block | Embeddings, parameters: Mapping[str, Tensor], like: Tensor, autocast: bool
+    framework: Framework,
+    part: Block | Embeddings,
+    parameters: Mapping[str, Tensor],
+    like: Tensor,
+    autocast: bool,
 ) -> str | None:
     """Where the stock ops would refuse a parameter's dtype."""
     for name in parameter_names(part):
@@ -114,7 +118,9 @@ def find_route(
             parts.append(Part(layer, block, Call(block.kind, PORTABLE, block.reason)))
             continue
 
-        elsewhere = framework.storage_obstacle(like, {name: parameters[name] for name in parameter_names(block)})
+        elsewhere = framework.storage_obstacle(
+            like, {name: parameters[name] for name in parameter_names(block)}
+        )
         mismatch = _mismatch(framework, block, parameters, like, autocast)
         if mismatch or (elsewhere and not framework.moves_tensors):
             if style.is_optional:
@@ -126,7 +132,9 @@ def find_route(
         elif kind.is_too_large:
             obstacle = f"there are more than {MAX_ROWS} tokens"
         limits = dispatch.limits(kind_of(block), block, use, conditions.gradients)
-        call = framework.choose(kind_of(block), like, conditions.precision.products or dtype, obstacle, limits)
+        call = framework.choose(
+            kind_of(block), like, conditions.precision.products or dtype, obstacle, limits
+        )
         if call.backend != PORTABLE:
             checks.check_block(block, parameters, checks.sides(block.projections[0], parameters)[0])
         parts.append(Part(layer, block, call))
@@ -154,7 +162,10 @@ def _runs_plans(part: Part) -> bool:
 
 def _is_known(part: Part) -> bool:
     """Whether the block holds no code of the user's."""
-    return not isinstance(part.block, Original) and getattr(part.block, "activation", "relu") in checks.ACTIVATIONS
+    return (
+        not isinstance(part.block, Original)
+        and getattr(part.block, "activation", "relu") in checks.ACTIVATIONS
+    )
 
 
 def _share_a_leg(earlier: Part, later: Part) -> bool:
@@ -195,7 +206,9 @@ def _leg(
         )
         described = (segment.embeddings, *blocks) if segment.embeddings else blocks
         fixed = tuple([name for part in described for name in parameter_names(part)])
-        request = Request(SegmentOp.name, own[0].call.backend, segment, fixed, tuple([part.call for part in own]))
+        request = Request(
+            SegmentOp.name, own[0].call.backend, segment, fixed, tuple([part.call for part in own])
+        )
         first = names.index(fixed[0])
         pieces.append(Piece(own[0].layer, request, (first, first + len(fixed))))
         start += len(own)

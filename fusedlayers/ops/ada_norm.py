@@ -50,7 +50,7 @@ class AdaLayerNorm(Op):
     Options = AdaNormOptions
     Inputs = AdaNormInputs
     Saved = AdaNormSaved
-    STRIDED = (1, 2, 3)
+    STRIDED = ("scale", "shift", "gate")
     kernels: _Kernels
 
     @classmethod

@@ -170,7 +170,6 @@ class MhcPost(Op):
     Options = MhcPostOptions
     Inputs = MhcPostInputs
     Saved = NothingSaved
-    backward_reads_x = False
     kernels: MhcKernels
 
     @classmethod

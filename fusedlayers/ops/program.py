@@ -112,7 +112,8 @@ class Program:
     def _add(self, key: tuple[Any, ...], values: dict[Any, int]) -> Recording:
         """On a GPU the first call records every size class, so that all their kernels compile together."""
         added = [self._record(key, values)]
-        if values and key not in self._recordings and self.host.gpu is not None and LOOKS_AHEAD:
+        is_first = all((known[0], known[2]) != (key[0], key[2]) for known in self._recordings)
+        if values and is_first and self.host.gpu is not None and LOOKS_AHEAD:
             for sizes in self.op.other_sizes():
                 other = {label: sizes.get(label, value) for label, value in values.items()}
                 if all(recording.fits(*other.values()) is None for recording in added):
@@ -122,16 +123,22 @@ class Program:
         _cache.grow(self, sum(recording.step_count for recording in added))
         return added[0]
 
-    def forward(
-        self, varying: tuple[str, ...], tensors: Sequence[Tensor], needed: Needed = None
-    ) -> tuple[list[Tensor], Tape]:
-        """`tensors` are contiguous, but for `Op.STRIDED`. With `needed`, the bundle follows the results."""
+    def bind(
+        self, varying: tuple[str, ...], tensors: Sequence[Tensor], needed: Needed
+    ) -> tuple[Tape, list[int]]:
+        """Also the tensors' addresses."""
         host = self.host
         layouts = host.layouts(tensors[: len(varying)]) + self.fixed
         addresses = host.addresses(tensors)
         if not all(addresses):
             _refuse_missing_memory((*varying, *self.request.fixed), layouts, addresses)
-        tape = self.tape(varying, layouts, needed, _misaligned(addresses))
+        return self.tape(varying, layouts, needed, _misaligned(addresses)), addresses
+
+    def forward(
+        self, varying: tuple[str, ...], tensors: Sequence[Tensor], needed: Needed = None
+    ) -> tuple[list[Tensor], Tape]:
+        """`tensors` are contiguous, but for `Op.STRIDED`. With `needed`, the bundle follows the results."""
+        tape, addresses = self.bind(varying, tensors, needed)
         results = tape.recording.plan("forward").run(tensors, addresses, tape.variables)
         dispatch.record(*self.request.calls)
         return results, tape
@@ -142,7 +149,8 @@ class Program:
         """Of what `forward` returns, for a compiler whose sizes may be symbols of its own."""
         forms, values = self._abstract(varying, layouts)
         forms = tuple(
-            (tuple(size if isinstance(size, str) else int(size) for size in form), *rest) for form, *rest in forms
+            (tuple(size if isinstance(size, str) else int(size) for size in form), *rest)
+            for form, *rest in forms
         )
         examples = next(iter(self.op.other_sizes()))
         key = varying, forms, needed, (), self.host.allows_tf32()
@@ -174,7 +182,9 @@ def run_backward(tape: Tape, tensors: list[Tensor]) -> list[Tensor | None]:
     host, count = program.host, len(recording.kept)
     *results, bundle = recording.result_layouts(tape.variables)
     expected = [tape.layouts[index] for index in recording.kept]
-    expected += [(shape, dtype, host.device, contiguous_strides(shape)) for shape, dtype in (bundle, *results)]
+    expected += [
+        (shape, dtype, host.device, contiguous_strides(shape)) for shape, dtype in (bundle, *results)
+    ]
     layouts, addresses = list(host.layouts(tensors)), host.addresses(tensors)
     if layouts != expected or not all(addresses) or _misaligned(addresses):
         names = [(*tape.varying, *program.request.fixed)[index] for index in recording.kept]

@@ -20,9 +20,7 @@ class Recording:
     forward, exactly what it reads is kept.
     """
 
-    def __init__(
-        self, op: Op, sizes: Sizes, inputs: dict[str, Slot], needed: Sequence[bool] | None
-    ) -> None:
+    def __init__(self, op: Op, sizes: Sizes, inputs: dict[str, Slot], needed: Sequence[bool] | None) -> None:
         plan: Planner = op.plan
         op.check()
         found, saved = op.forward(needed is not None)
@@ -38,7 +36,9 @@ class Recording:
             grads = [found[name] if name in wanted else None for name in inputs]
             steps = plan.steps[len(forward_steps) :]
             read = {*buffers_used(steps), *(slot.buffer for slot in (*grads, *saved) if slot)}
-            bundle = bundle_of(plan, sorted(buffer for buffer in read if len(given) <= buffer < forward_buffers))
+            bundle = bundle_of(
+                plan, sorted(buffer for buffer in read if len(given) <= buffer < forward_buffers)
+            )
             self.kept = [index for index, slot in enumerate(given) if slot.buffer in read]
             taken = [*(given[index] for index in self.kept), bundle.whole, *upstream]
             self._pending["backward"] = lambda: lay_out(plan, sizes, steps, taken, grads, bundle)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
 from fusedlayers.backends.protocols.norm import NormWeights, Residual
-from fusedlayers.ops.op import Grads, Layout, Op, rows_obstacle
+from fusedlayers.ops.op import Grads, Layout, Op, norm_input_dtype, rows_obstacle
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
 
@@ -73,7 +73,7 @@ class ResidualNorm(Op):
     def layouts(self) -> list[Layout | None]:
         shape, result = tuple(self.inputs.x.shape), self.plan.dtypes[self.options.compute_dtype]
         stats = (self._rows.total, 2), self.plan.float32
-        return [(shape, result), (shape, self.norm_input_dtype(result)), stats]
+        return [(shape, result), (shape, norm_input_dtype(self.plan, shape[-1], result)), stats]
 
     def forward(self, keep: bool) -> tuple[Slot, ResidualNormSaved | None]:
         plan, inputs = self.plan, self.inputs

@@ -85,7 +85,9 @@ def lay_out(
     """A plan that takes a tensor for each of `given`. A `bundle` is among those, or among the results."""
     inside = {buffer: (bundle.whole.buffer, at) for buffer, at in bundle.offsets.items()} if bundle else {}
     placed = {*inside, *(slot.buffer for slot in given)}
-    own = {slot.buffer: planner.buffers[slot.buffer] for slot in results if slot and slot.buffer not in placed}
+    own = {
+        slot.buffer: planner.buffers[slot.buffer] for slot in results if slot and slot.buffer not in placed
+    }
     temporary = {
         buffer: arena.Lifetime(*span, planner.bytes(planner.buffers[buffer]))
         for buffer, span in buffers_used(steps).items()
@@ -146,7 +148,11 @@ def _on_tensors(host: Host, function: Callable[..., None], views: list[View | in
     def action(tensors: list[Tensor], values: list[int], stream: int) -> None:
         function(
             *[
-                view.of(host, tensors, values) if isinstance(view, View) else None if view is None else tensors[view]
+                view.of(host, tensors, values)
+                if isinstance(view, View)
+                else None
+                if view is None
+                else tensors[view]
                 for view in views
             ]
         )

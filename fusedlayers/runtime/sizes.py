@@ -47,7 +47,9 @@ class Size:
 
     __slots__ = ("example", "formula", "name", "operands", "sizes")
 
-    def __init__(self, sizes: "Sizes", name: str, example: int, formula: str = "", operands: Any = ()) -> None:
+    def __init__(
+        self, sizes: "Sizes", name: str, example: int, formula: str = "", operands: Any = ()
+    ) -> None:
         self.sizes, self.name, self.example = sizes, name, example
         self.formula, self.operands = formula, operands
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from fusedlayers.encoder.families import Family
 from fusedlayers_torch.hf import families, gte_remote
-from fusedlayers_torch.hf.families import Family
-from fusedlayers_torch.hf.layer import layer_forward
+from fusedlayers_torch.hf.answers import answers_forward
+from fusedlayers_torch.hf.layer import RUNNER, LayerRunner, layer_forward
 from fusedlayers_torch.hf.model import SKIP_PADDING, model_forward
 
 SUPPORTED = ", ".join(family.name for family in families.FAMILIES)
@@ -17,28 +18,31 @@ SUPPORTED = ", ".join(family.name for family in families.FAMILIES)
 _STOCK_CLASSES: dict[type, type] = {}  # by fused class
 
 
-def patch(model: nn.Module, skip_padding: bool) -> int:
-    """Fuse the supported layers in `model`, and return how many were not fused before."""
-    count = 0
+def fused_classes(model: nn.Module, skip_padding: bool) -> dict[nn.Module, type]:
+    """The class that patching gives each module that it changes. This changes nothing."""
+    stock = [module for module in model.modules() if not _is_fused(module) and "forward" not in vars(module)]
+    changed = [module for module in stock if _layer_family(type(module))]
+    layers = {*changed, *filter(is_fused_layer, model.modules())}
+    for module in stock:
+        kind = type(module)
+        if (_model_family(kind) or _answers_questions(kind)) and not layers.isdisjoint(module.modules()):
+            changed.append(module)
     for module in model.modules():
-        if _layer_family(type(module)) and type(module) not in _STOCK_CLASSES and _calls_its_class(module):
-            _fuse(module)
-            count += 1
-    layers = set(filter(is_fused_layer, model.modules()))
-    for module in model.modules():
-        if _model_family(type(module)) and any(map(is_fused_layer, module.modules())):
-            if not _is_fused(module) and _calls_its_class(module):
-                _fuse(module)
-            if _is_fused(module):
-                module.__dict__[SKIP_PADDING] = skip_padding
-                layers.difference_update(module.modules())
+        if _model_family(type(module)) and (_is_fused(module) or module in changed):
+            layers.difference_update(module.modules())
     if skip_padding and layers:
         warnings.warn(
             f"skip_padding has no effect on {len(layers)} layers of {type(model).__name__}: padding is read "
             "by the base model, such as BertModel, which is not included or has its own forward.",
             stacklevel=3,
         )
-    return count
+    return {module: _fused_class(module.__class__) for module in changed}
+
+
+def set_skip_padding(model: nn.Module, skip_padding: bool) -> None:
+    for module in model.modules():
+        if _is_fused(module) and _model_family(type(module)):
+            vars(module)[SKIP_PADDING] = skip_padding
 
 
 def unpatch(model: nn.Module) -> int:
@@ -58,19 +62,11 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def is_fused_layer(module: nn.Module) -> bool:
-    return hasattr(type(module), "_fused_family")
-
-
-def _fuse(module: Any) -> None:
-    module.__class__ = _fused_class(module.__class__)
+    return hasattr(type(module), RUNNER)
 
 
 def _is_fused(module: nn.Module) -> bool:
     return not _STOCK_CLASSES.keys().isdisjoint(type(module).__mro__)  # FSDP derives a class from ours
-
-
-def _calls_its_class(module: nn.Module) -> bool:
-    return "forward" not in module.__dict__
 
 
 def _layer_family(kind: type) -> Family | None:
@@ -81,12 +77,22 @@ def _layer_family(kind: type) -> Family | None:
 
 
 def _model_family(kind: type) -> Family | None:
-    """A subclass counts as long as it keeps the stock `forward`."""
-    owner = next(base for base in kind.__mro__ if "forward" in base.__dict__)
+    owner = _forward_owner(kind)
     for family in families.FAMILIES:
         if _is_named(owner, family, family.model_class, gte_remote.MODEL_ARGUMENTS):
             return family
     return None
+
+
+def _answers_questions(kind: type) -> bool:
+    owner = _forward_owner(kind)
+    is_head = owner.__name__.endswith("ForQuestionAnswering")
+    return is_head and any(family.module == owner.__module__ for family in families.FAMILIES)
+
+
+def _forward_owner(kind: type) -> type:
+    """A subclass counts as long as it keeps the stock `forward`."""
+    return next(base for base in kind.__mro__ if "forward" in base.__dict__)
 
 
 def _is_named(kind: Any, family: Family, name: str, remote_arguments: tuple[str, ...]) -> bool:
@@ -103,14 +109,13 @@ def _fused_class(stock: Any) -> type[nn.Module]:
     """A subclass under the same name, which `save_pretrained`, output capture and sharding policies read."""
     members: dict[str, Any] = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     forward: Any
-    family = _layer_family(stock)
-    if family:
-        forward = (layer_forward if family.module else gte_remote.layer_forward)(stock, family)
-        members["_fused_family"] = family.name
-    else:
-        family = _model_family(stock)
-        assert family is not None
+    if family := _layer_family(stock):
+        runner = members[RUNNER] = (LayerRunner if family.module else gte_remote.Runner)(stock, family)
+        forward = (layer_forward if family.module else gte_remote.layer_forward)(runner)
+    elif family := _model_family(stock):
         forward = (model_forward if family.module else gte_remote.model_forward)(stock, family)
+    else:
+        forward = answers_forward(stock)
     forward.__signature__ = inspect.signature(stock.forward)  # Trainer picks a data set's columns by it
     forward.__doc__ = stock.forward.__doc__
 

@@ -1,33 +1,17 @@
-"""What the layers of a stack share in one call: the mask in the kernels' form, and the packing."""
+"""Reads the masks and options of a call, and says when only the original code understands them."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fusedlayers_torch.packing import Packing
-
-KEYWORD = "fusedlayers_batch"  # transformers hands a model's extra keyword arguments on to each layer
+from fusedlayers.encoder.batch import Batch
+from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.host import DTYPE_NAMES
 
 _IMPLEMENTATIONS = ("sdpa", "eager")
 _DECODER_ARGUMENTS = ("cache", "past_key_values", "encoder_hidden_states")
 _SCORE_ARGUMENTS = ("position_bias", "softcap", "cu_seq_lens_q")
-
-
-class Batch:
-    """Never changed once a layer has seen it, so that checkpointing can run a layer again.
-
-    Not a tuple or a dataclass, whose tensors FSDP would cast.
-    """
-
-    def __init__(self, key_mask: Tensor | None, mask: Tensor | None, obstacle: str | None) -> None:
-        self.key_mask, self.mask = key_mask, mask  # as in BlockInputs
-        self.obstacle = obstacle  # why attention must run the original code
-        self.shape: tuple[int, ...] | None = None  # of the model's own [batch, length] mask
-        self.packing: Packing | None = None
-        # If set, tokens stay packed from the first layer to the last. Otherwise each layer packs its own.
-        self.first: nn.Module | None = None
-        self.last: nn.Module | None = None
 
 
 def decoder_use(config: Any, arguments: dict[str, Any]) -> str | None:
@@ -61,14 +45,35 @@ def is_key_only(mask: Tensor) -> bool:
     return mask.shape[1] == 1 and (mask.shape[2] == 1 or (mask.stride(2) == 0 and not mask.requires_grad))
 
 
-def read_mask(mask: Any, x: Tensor, implementation: str | None, obstacle: str | None) -> Batch:
-    """Translate the mask that a layer received: None, or 4-D and either additive or True where visible."""
-    if mask is None or obstacle:
-        return Batch(None, None, obstacle)
+def stock_mask(visible: Tensor, additive: torch.dtype | None) -> Tensor:
+    """[batch, 1, 1, length] for the original code. Transformers passes a 4-D mask on as it is."""
+    mask = visible.bool()[:, None, None, :]
+    if additive is None:
+        return mask
+    return torch.zeros_like(mask, dtype=additive).masked_fill_(~mask, torch.finfo(additive).min)
+
+
+def from_visible(
+    visible: Tensor, additive: torch.dtype | None, skips: bool, reason: str | None = None
+) -> Batch:
+    """From a tokenizer's [batch, length] mask. `additive` is the mask's dtype if the original code adds it."""
+    if skips:
+        visible = visible if visible.dtype in DTYPE_NAMES else visible.bool()
+        return Batch(TORCH, visible, skips_padding=True, marks_real=True, reason=reason)
+    return Batch(
+        TORCH, visible == 0 if additive is None else stock_mask(visible, additive)[:, 0, 0], reason=reason
+    )
+
+
+def from_layer_mask(
+    mask: Any, x: Tensor, implementation: str | None, skips: bool, reason: str | None
+) -> Batch:
+    """From the mask that a layer received: None, or 4-D and either additive or true where visible."""
+    if mask is None or (reason and not skips):
+        return Batch(TORCH, reason=reason)
     if not isinstance(mask, Tensor):
-        return Batch(None, None, f"unknown mask form: a {type(mask).__name__}")
-    batch, length = x.shape[:2]
-    shape = mask.shape
+        return Batch(TORCH, reason=f"unknown mask form: a {type(mask).__name__}")
+    (batch, length), shape = x.shape[:2], mask.shape
     # Only SDPA reads booleans as visibility; the eager code adds them to the scores.
     boolean = mask.dtype == torch.bool and implementation == "sdpa"
     if not (
@@ -79,7 +84,8 @@ def read_mask(mask: Any, x: Tensor, implementation: str | None, obstacle: str | 
         and (shape[2] == 1 or shape[2] == length)
         and shape[3] == length
     ):
-        return Batch(None, None, f"unknown mask form: {mask.dim()}-D {mask.dtype} for {implementation}")
-    if is_key_only(mask):
-        return Batch(~mask[:, 0, 0] if boolean else mask[:, 0, 0], None, None)
-    return Batch(None, ~mask if boolean else mask, None)
+        return Batch(TORCH, reason=f"unknown mask form: {mask.dim()}-D {mask.dtype} for {implementation}")
+    if not is_key_only(mask):
+        return Batch(TORCH, None, ~mask if boolean else mask, reason=reason)
+    key_mask = ~mask[:, 0, 0] if boolean else mask[:, 0, 0]
+    return Batch(TORCH, key_mask.expand(batch, -1) if skips else key_mask, skips_padding=skips, reason=reason)

@@ -1,49 +1,30 @@
-"""Where each supported family keeps its parameters, and how its stock blocks are called.
-
-A path names a submodule of the layer. An empty path means that the family has no such part.
-"""
+"""The supported families of transformers, as data. `fusedlayers/encoder/families.py` explains the fields."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from fusedlayers.encoder.families import Attention, Family, Mlp, NormKind
+from fusedlayers_torch import kinds
 
-class Attention(NamedTuple):
-    module: str  # holds the two attributes below
-    head_size: str
-    weights_dropout: str  # a rate, or an nn.Dropout
-    projections: tuple[str, ...]  # Q, K and V, or one that packs them in that order
-    out: str
-    dropout: str
-    norm: str
-    original: Callable[..., Tensor]  # (layer, x, mask, **kwargs), with the norm and the residual
-
-
-class Mlp(NamedTuple):
-    projections: tuple[str, ...]  # if gated: up and gate, or one that packs them in that order
-    activation: str
-    out: str
-    dropout: str
-    norm: str
-    original: Callable[[Any, Tensor], Tensor]  # (layer, x), with the norm and the residual
-    inner_dropout: str = ""
-    gated: bool = False
-
-
-class Family(NamedTuple):
-    name: str
-    module: str  # defines both classes; empty for remote code
-    layer_class: str
-    model_class: str
-    layers: str  # the list of layers, from the base model
-    attention: Attention
-    mlp: Mlp
-    norm_first: bool = False
-    rotary: str = ""  # the layer's argument that holds (cos, sin)
-
+KINDS = kinds.KINDS._replace(
+    norms={
+        **kinds.KINDS.norms,
+        nn.RMSNorm: NormKind("eps", "normalized_shape", rms=True),
+        "RMSNorm": NormKind("variance_epsilon", rms=True),
+    },
+    activations=(
+        *kinds.KINDS.activations,
+        ("transformers.activations.GELUActivation", "gelu"),
+        ("transformers.activations.GELUTanh", "gelu_tanh"),
+        ("transformers.activations.NewGELUActivation", "gelu_tanh"),
+        ("transformers.activations.SiLUActivation", "silu"),
+    ),
+    idle_hooks=("output_capturing_hook",),  # transformers leaves these after `output_hidden_states=True`
+)
 
 BERT = Family(
     "BERT",
@@ -68,6 +49,7 @@ BERT = Family(
         dropout="output.dropout",
         norm="output.LayerNorm",
         original=lambda layer, x: _in_chunks(layer, layer.feed_forward_chunk, x),
+        methods=("feed_forward_chunk",),
     ),
 )
 
@@ -110,6 +92,7 @@ DISTILBERT = Family(
         dropout="ffn.dropout",
         norm="output_layer_norm",
         original=lambda layer, x: layer.output_layer_norm(_in_chunks(layer.ffn, layer.ffn, x) + x),
+        methods=("ffn.ff_chunk",),
     ),
 )
 

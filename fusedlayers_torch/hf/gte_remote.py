@@ -11,10 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlayers_torch.hf.batch import Batch, read_mask
-from fusedlayers_torch.hf.families import Family
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.families import Family
+from fusedlayers.encoder.reader import Reader
+from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.hf.batch import from_visible, stock_mask
 from fusedlayers_torch.hf.layer import LayerRunner, record_original, unusual_input
-from fusedlayers_torch.hf.model import SKIP_PADDING, fused_layers, pack_batch, padding_mask
+from fusedlayers_torch.hf.model import SKIP_PADDING, ModelReader, fused_layers
+from fusedlayers_torch.hf.shared import Shared
 
 LAYER_ARGUMENTS = (
     "hidden_states",
@@ -62,29 +66,34 @@ def rotary_tables(
     return angles.cos(), angles.sin()
 
 
-def layer_forward(stock: Any, family: Family) -> Callable[..., Any]:
-    stock_forward, packed = stock.forward, LayerRunner(stock, family)
-    attention = family.attention._replace(projections=_SEPARATE_PROJECTIONS)
-    separate = LayerRunner(stock, family._replace(attention=attention))
+class Runner(LayerRunner):
+    def read_layer(self, reader: Reader, layer: Any, prefix: str) -> None:
+        family, attention = self.family, reader.attribute(layer, "attention")
+        if attention is not None and reader.setting(attention, "pack_qkv") is False:
+            family = family._replace(attention=family.attention._replace(projections=_SEPARATE_PROJECTIONS))
+        reader.read_layer(layer, family, self.stock, prefix)
 
+    def stock_layer(self, layer: Any, x: Tensor, mask: Any, kwargs: dict[str, Any]) -> Tensor:
+        return self.stock.forward(layer, x, mask, **kwargs)[0]
+
+
+def layer_forward(runner: LayerRunner) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(LAYER_ARGUMENTS, args, strict=False)) | kwargs
-        # The encoder passes its layers no extra arguments, so the batch travels as `padding_inputs`.
-        batch = arguments.pop("padding_inputs") if type(arguments.get("padding_inputs")) is Batch else None
+        # The encoder passes its layers no extra arguments, so this travels as `padding_inputs`.
+        shared = arguments.pop("padding_inputs") if type(arguments.get("padding_inputs")) is Shared else None
         x, bias, rope = (arguments.get(name) for name in LAYER_ARGUMENTS[:3])
         reason = "output_attentions is set" if arguments.get("output_attentions") else None
         for name in _UNFUSED_ARGUMENTS:
             if arguments.get(name) is not None:
                 reason = f"{name} is given"
-        if batch is None:
-            reason = reason or unusual_input(x)
-            batch = read_mask(bias, x, "eager", reason)  # type: ignore[arg-type]
+        reason = reason or (None if shared and shared.job else unusual_input(x))
         if reason:
             record_original(reason)
-            return stock_forward(self, **arguments)
+            return runner.stock.forward(self, **arguments)
         tables = None if rope is None else (rope[0][:, :, 0], rope[1][:, :, 0])
-        runner = packed if getattr(self.attention, "pack_qkv", True) else separate
-        return (runner.run(self, x, batch, tables, bias, {"rope_embeds": rope}),)  # type: ignore[arg-type]
+        shared = shared or Shared(None, "eager", skips=False)
+        return (runner.run(self, x, shared, tables, bias, {"rope_embeds": rope}),)  # type: ignore[arg-type]
 
     return forward
 
@@ -92,7 +101,7 @@ def layer_forward(stock: Any, family: Family) -> Callable[..., Any]:
 def model_forward(stock: Any, family: Family) -> Callable[..., Any]:
     from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-    stock_forward = stock.forward
+    reader = ModelReader(stock, family)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(MODEL_ARGUMENTS, args, strict=False)) | kwargs
@@ -105,7 +114,7 @@ def model_forward(stock: Any, family: Family) -> Callable[..., Any]:
             or any(name not in MODEL_ARGUMENTS for name in kwargs)
             or any(arguments.get(name) is not None for name in ("length", "subset_indices", "head_mask"))
         ):
-            return stock_forward(self, *args, **kwargs)
+            return stock.forward(self, *args, **kwargs)
 
         def setting(name: str) -> Any:
             return getattr(self.config, name) if arguments.get(name) is None else arguments[name]
@@ -133,20 +142,21 @@ def model_forward(stock: Any, family: Family) -> Callable[..., Any]:
         if rope is not None:
             rope = _rope_embeds(self.embeddings.rotary_emb, positions, x.dtype)
 
-        batch, bias = Batch(None, None, None), None
+        batch, bias = Batch(TORCH), None
         states_wanted, attentions_wanted = setting("output_hidden_states"), setting("output_attentions")
         if visible is not None:
-            bias = padding_mask(self, visible, additive=True)
-            batch.key_mask = bias[:, 0, 0]
-            if (unpadded or self.__dict__.get(SKIP_PADDING)) and not attentions_wanted:
-                pack_batch(self, batch, ~visible, layers, states_wanted)
+            bias = stock_mask(visible, x.dtype)
+            skips = bool(unpadded or self.__dict__.get(SKIP_PADDING)) and not attentions_wanted
+            batch = from_visible(visible, x.dtype, skips)
             if self.config.use_memory_efficient_attention:  # xformers does not broadcast
                 bias = bias.expand(-1, self.config.num_attention_heads, length, -1)
+        job = None if states_wanted or attentions_wanted else reader.job(self, layers, batch, x.shape, False)
+        batch.given = (bias,)
         encoded = self.encoder(
             x,
             attention_bias=bias,
             rope_embeds=rope,
-            padding_inputs=batch,
+            padding_inputs=Shared(batch, "eager", batch.skips_padding, job, layers),
             output_attentions=attentions_wanted,
             output_hidden_states=states_wanted,
         )

@@ -6,75 +6,85 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedlayers.encoder.layer import LayerBlock
-from fusedlayers.ops.attention import AttentionBlock
-from fusedlayers.ops.mlp import MlpBlock
-from fusedlayers_torch import bridge, children, shortcut
-from fusedlayers_torch.hf.batch import (
-    KEYWORD,
-    Batch,
-    attentions_wanted,
-    decoder_use,
-    read_mask,
-    unknown_attention,
-)
-from fusedlayers_torch.hf.families import Family
-from fusedlayers_torch.hf.parts import AttentionReader, MlpReader
+from fusedlayers.dispatch import PORTABLE
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.description import ATTENTION, MLP
+from fusedlayers.encoder.families import Family
+from fusedlayers.encoder.prepare import Source, prepare
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.route import Style
+from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.hf.batch import attentions_wanted, decoder_use, from_layer_mask, unknown_attention
+from fusedlayers_torch.hf.families import KINDS
+from fusedlayers_torch.hf.shared import KEYWORD, Shared
+
+RUNNER = "_fused_runner"  # an attribute of each fused layer class
+
+
+def _read(reader: Reader, layer: nn.Module, variant: None) -> Style:
+    getattr(type(layer), RUNNER).read_layer(reader, layer, "")
+    return Style("hidden_states")
+
+
+_SOURCE = Source(TORCH, KINDS, _read)
 
 
 class LayerRunner:
-    """Runs the two blocks of any layer of one class."""
+    """Reads and runs any layer of one class."""
 
-    def __init__(self, stock: type, family: Family) -> None:
-        self.attention = AttentionReader(family.attention, stock.__module__, family.norm_first)
-        self.mlp = MlpReader(family.mlp, stock.__module__, family.norm_first)
-        self.original_attention, self.original_mlp = family.attention.original, family.mlp.original
+    def __init__(self, stock: Any, family: Family) -> None:
+        self.stock, self.family = stock, family
+
+    def read_layer(self, reader: Reader, layer: nn.Module, prefix: str) -> None:
+        reader.read_layer(layer, self.family, self.stock, prefix)
+
+    def stock_layer(self, layer: nn.Module, x: Tensor, mask: Any, kwargs: dict[str, Any]) -> Tensor:
+        return self.stock.forward(layer, x, mask, **kwargs)
 
     def run(
         self,
         layer: nn.Module,
         x: Tensor,
-        batch: Batch,
-        rotary: tuple[Tensor, Tensor] | None,
-        stock_mask: Any,
-        stock_kwargs: dict[str, Any],
+        shared: Shared,
+        tables: tuple[Tensor, Tensor] | None,
+        mask: Any,
+        kwargs: dict[str, Any],
     ) -> Tensor:
-        packing: Any = batch.packing
-        padded = batch.first is None
-        if (padded or batch.first is layer) and batch.shape is not None and batch.shape != x.shape[:2]:
-            raise ValueError(
-                f"attention_mask must have shape {list(x.shape[:2])}, but has {list(batch.shape)}"
-            )
-        if batch.first is layer:
-            x = packing.pack(x)
+        """`mask` and `kwargs` are for the original code."""
+        rotary = {} if tables is None else {"cos": tables[0], "sin": tables[1]}
+        out = None if shared.job is None else shared.run_turn(layer, x, rotary)
+        if out is not None:
+            return out
 
-        cos, sin = (None, None) if rotary is None else (rotary[0].contiguous(), rotary[1].contiguous())
-        given = {"key_mask": batch.key_mask, "mask": batch.mask, "cos": cos, "sin": sin}
-        obstacle = batch.obstacle
-        if cos is not None and sin is not None and (cos.requires_grad or sin.requires_grad):
-            obstacle = obstacle or "the rotary tables need a gradient"
-
-        def describe() -> tuple[LayerBlock, LayerBlock]:
-            autocast = children.autocast_dtype(x)
-            transform = bridge.transform_in_progress(x) or children.global_hooks()
-            attention = transform or obstacle or self.attention.read(layer, x, autocast, **given)
-            mlp = transform or self.mlp.read(layer, x, autocast)
+        def original(index: int, kind: str, x: Tensor) -> Tensor:
+            if kind == ATTENTION:
+                return self.family.attention.original(layer, x, mask, **kwargs)
             return (
-                LayerBlock(
-                    AttentionBlock,
-                    attention,
-                    lambda x: self.original_attention(layer, x, stock_mask, **stock_kwargs),
-                ),
-                LayerBlock(MlpBlock, mlp, lambda x: self.original_mlp(layer, x)),
+                self.family.mlp.original(layer, x)
+                if kind == MLP
+                else self.stock_layer(layer, x, mask, kwargs)
             )
 
-        out = shortcut.run(layer, x, describe, given, (self, obstacle), packing, padded)
-        return packing.unpack(out) if batch.last is layer else out
+        job: Any = prepare(_SOURCE, layer, x, _own_batch(shared, x, mask, rotary), x.shape, None, rotary)
+        return job.run(x, original, rotary)
+
+
+def _own_batch(shared: Shared, x: Tensor, mask: Any, rotary: dict[str, Tensor]) -> Batch:
+    batch, reason = shared.batch, shared.reason
+    if any([table.requires_grad for table in rotary.values()]):
+        batch, reason = None, reason or "the rotary tables need a gradient"
+    if batch is None or not batch.stands_for(mask):
+        return from_layer_mask(mask, x, shared.implementation, shared.skips, reason)
+    if batch.key_mask is not None and batch.key_mask.shape != x.shape[:2]:
+        raise ValueError(
+            f"attention_mask must have shape {list(x.shape[:2])}, but has {list(batch.key_mask.shape)}"
+        )
+    return batch
 
 
 def record_original(reason: str) -> None:
-    bridge.record_portable(AttentionBlock.name, reason)
-    bridge.record_portable(MlpBlock.name, reason)
+    TORCH.record(ATTENTION, PORTABLE, reason)
+    TORCH.record(MLP, PORTABLE, reason)
 
 
 def unusual_input(x: Any) -> str | None:
@@ -83,33 +93,35 @@ def unusual_input(x: Any) -> str | None:
     return None if x.dim() == 3 else "hidden_states is not [batch, length, width]"
 
 
-def layer_forward(stock: Any, family: Family) -> Callable[..., Tensor]:
-    runner, stock_forward = LayerRunner(stock, family), stock.forward
-    later_names = tuple(inspect.signature(stock_forward).parameters)[3:]
+def layer_forward(runner: LayerRunner) -> Callable[..., Tensor]:
+    stock, family = runner.stock, runner.family
+    later_names = tuple(inspect.signature(stock.forward).parameters)[3:]
     config_path, rotary = (*family.attention.module.split("."), "config"), family.rotary
 
     def forward(
         self: nn.Module, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        batch = kwargs.pop(KEYWORD, None)
+        shared = kwargs.pop(KEYWORD, None)
         for name, value in zip(later_names, args, strict=False):
             kwargs[name] = value
-        if batch is None:  # the layer is called on its own, or the model did not know the mask
+        if shared is None or shared.job is None:  # a loop of the user's may pass anything
             config: Any = self
             for name in config_path:
                 config = getattr(config, name, None)
             reason = unusual_input(hidden_states) or (
                 f"{family.attention.module} is replaced" if config is None else decoder_use(config, kwargs)
             )
-            if reason:
+            if reason and (shared is None or config is not None):
                 record_original(reason)
-                return stock_forward(self, hidden_states, attention_mask, **kwargs)
-            implementation = config._attn_implementation
-            obstacle = unknown_attention(implementation, kwargs) or attentions_wanted(config, kwargs)
-            batch = read_mask(attention_mask, hidden_states, implementation, obstacle)
+                return stock.forward(self, hidden_states, attention_mask, **kwargs)
+            if config is not None:
+                implementation = config._attn_implementation
+                reason = unknown_attention(implementation, kwargs) or attentions_wanted(config, kwargs)
+                if shared is None or reason != shared.reason:
+                    shared = Shared(None, implementation, shared is not None and shared.skips, reason=reason)
         tables = kwargs.get(rotary) if rotary else None
         if rotary and tables is None:
             raise TypeError(f"{rotary} must be the pair (cos, sin), not None")
-        return runner.run(self, hidden_states, batch, tables, attention_mask, kwargs)
+        return runner.run(self, hidden_states, shared, tables, attention_mask, kwargs)
 
     return forward

@@ -75,12 +75,18 @@ def run_block(runtime: Runtime, block: Block, use: BlockUse, precision: Precisio
     out = ready.operands((block.out,))
     if isinstance(block, AttentionBlock):
         return runtime.contiguous(_attention(runtime, block, use, ready, out))
-    up_and_gate = ready.operands(block.projections, 2) if block.gated else [*ready.operands(block.projections), None, None]
+    up_and_gate = (
+        ready.operands(block.projections, 2)
+        if block.gated
+        else [*ready.operands(block.projections), None, None]
+    )
     rows = runtime.launch("mlp", _rows(ready.x), *up_and_gate, *out, block.activation, *ready.norm)
     return rows.reshape(use.x.shape)
 
 
-def _attention(runtime: Runtime, block: AttentionBlock, use: BlockUse, ready: _Block, out: list[Any]) -> Tensor:
+def _attention(
+    runtime: Runtime, block: AttentionBlock, use: BlockUse, ready: _Block, out: list[Any]
+) -> Tensor:
     batch = ready.x.swapaxes(0, 1) if block.sequence_first else ready.x
     x, heads, (count, length, _) = _rows(batch), block.heads.query_heads, batch.shape
     table = (count, 1), length, block.heads.head_size
@@ -88,7 +94,9 @@ def _attention(runtime: Runtime, block: AttentionBlock, use: BlockUse, ready: _B
         if name in use.tensors:
             checks.require_shape(name, use.tensors[name], *shape)
     rotary = _rows(use.tensors.get("cos")), _rows(use.tensors.get("sin"))
-    q, k, v = runtime.launch("project_qkv", x, *ready.operands(block.projections, 3), *rotary, heads, *ready.norm)
+    q, k, v = runtime.launch(
+        "project_qkv", x, *ready.operands(block.projections, 3), *rotary, heads, *ready.norm
+    )
     key_bias = runtime.additive(use.tensors["key_mask"]) if "key_mask" in use.tensors else None
     context = runtime.launch("attend", q, k, v, key_bias, length, heads)
     result = runtime.launch("project_context", x, context, *out, *ready.norm).reshape(batch.shape)
@@ -96,7 +104,7 @@ def _attention(runtime: Runtime, block: AttentionBlock, use: BlockUse, ready: _B
 
 
 def run_residual_norm(runtime: Runtime, options: Any, inputs: Any) -> Tensor:
-    ResidualNorm(None, runtime, options, inputs).check()  # type: ignore[arg-type]  # it reads only shapes
+    ResidualNorm(None, None, options, inputs).check()  # type: ignore[arg-type]  # it reads only shapes
     x = _rows(runtime.cast(inputs.x, options.compute_dtype))
     norm = inputs.norm_weight, inputs.norm_bias, float(options.eps)
     out = runtime.launch("residual_norm", x, inputs.bias, _rows(inputs.residual), *norm)

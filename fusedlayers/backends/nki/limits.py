@@ -32,7 +32,9 @@ def obstacle(op: str, options: Any, inputs: Any) -> str | None:
     return _size_obstacle("width", inputs.x.shape[-1], MAX_WIDTH) or (
         _attention_obstacle(options, inputs)
         if op == "attention"
-        else _size_obstacle("feed-forward width", inputs.parameters[options.out.weight].shape[1], MAX_FEED_FORWARD)
+        else _size_obstacle(
+            "feed-forward width", inputs.parameters[options.out.weight].shape[1], MAX_FEED_FORWARD
+        )
     )
 
 

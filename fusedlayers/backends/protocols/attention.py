@@ -84,7 +84,7 @@ class AttentionKernels(Protocol):
         grad_qkv: Heads,
         want_partials: bool,
     ) -> tuple[Slot, Slot | None]:
-        """Fill `grad_qkv`. Returns what `mask_gradient` needs, and partial sums of dQ, dK and dV's columns."""
+        """Fill `grad_qkv`. Returns what `mask_gradient` needs, and partial sums of its columns."""
 
     def mask_gradient(
         self,

@@ -25,7 +25,7 @@ def request(build: Callable[[], Any]) -> Future[Any]:
 
 
 def result(future: Future[Any]) -> Any:
-    if not future.done():
+    if _requested or not future.done():
         with _one_batch_at_a_time:
             _compile([_requested.pop(0) for _ in range(len(_requested))])
     return future.result()

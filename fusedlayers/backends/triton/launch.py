@@ -124,7 +124,9 @@ class Kernel:
         types = [dtype and f"*{_TRITON_TYPES[dtype]}" for dtype in dtypes]
         for index, block in blocks.items():
             types[index] = self.descriptor_type(dtypes[index], list(block))
-        aligned = [index for index, slot in enumerate(tensors) if slot and slot.aligned and index not in blocks]
+        aligned = [
+            index for index, slot in enumerate(tensors) if slot and slot.aligned and index not in blocks
+        ]
         key, chip, gpu = (plan.chip, spec, *types, *aligned), plan.chip, plan.host.gpu
         if key not in self._compiled:
             source = self._source(types, aligned, spec)

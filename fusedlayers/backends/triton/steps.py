@@ -9,7 +9,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fusedlayers.backends.triton import interpreter
 from fusedlayers.runtime.cuda import driver
-from fusedlayers.runtime.cuda.launch import Address, Argument, Float, Integer, KernelLaunch, TensorMap, size_of
+from fusedlayers.runtime.cuda.launch import (
+    Address,
+    Argument,
+    Float,
+    Integer,
+    KernelLaunch,
+    TensorMap,
+    size_of,
+)
 from fusedlayers.runtime.planner import AddressCall
 
 _INTEGER_BYTES = {"i32": 4, "u32": 4, "i64": 8}
@@ -25,12 +33,15 @@ class Launch(NamedTuple):
     spec: Any
 
 
-
-
-def _python_arguments(launch: Launch, pointers: list[Any], addresses: list[Any], sizes: list[int]) -> list[Any]:
+def _python_arguments(
+    launch: Launch, pointers: list[Any], addresses: list[Any], sizes: list[int]
+) -> list[Any]:
     remaining = iter(sizes[1:])
     for index, block in launch.blocks.items():
-        base, shape = interpreter.Buffer(addresses[index], launch.dtypes[index]), [next(remaining), next(remaining)]
+        base, shape = (
+            interpreter.Buffer(addresses[index], launch.dtypes[index]),
+            [next(remaining), next(remaining)],
+        )
         pointers[index] = TensorDescriptor(base, shape, [shape[1], 1], list(block))
     scalars = [next(remaining) if isinstance(scalar, str) else scalar for scalar in launch.scalars]
     return [*pointers, *scalars, launch.spec]
@@ -48,10 +59,14 @@ def interpreted_step(jit: Any, launch: Launch) -> AddressCall:
 def compiled_step(kernel: Any, gpu: Any, launch: Launch) -> KernelLaunch | AddressCall:
     """Triton's own launcher serves AMD GPUs, and a Triton release that passes arguments in another way."""
     metadata = kernel.metadata
-    if metadata.target.backend == "cuda" and not (metadata.global_scratch_size or metadata.profile_scratch_size):
+    if metadata.target.backend == "cuda" and not (
+        metadata.global_scratch_size or metadata.profile_scratch_size
+    ):
         arguments = list(_driver_arguments(kernel, launch))
         if list(map(size_of, arguments)) == parameter_sizes(kernel):
-            return KernelLaunch(gpu, _loaded(kernel, gpu), 32 * metadata.num_warps, metadata.shared, arguments)
+            return KernelLaunch(
+                gpu, _loaded(kernel, gpu), 32 * metadata.num_warps, metadata.shared, arguments
+            )
 
     run = kernel.run
     fixed = (kernel.function, kernel.packed_metadata, None, None, None)  # no hooks

@@ -35,7 +35,9 @@ class PlannedAttention(PlannedBlock):
         if key_mask and (context.key_bias is None or layout.window):
             only_mask = mask is None and not context.causal and not layout.window
             context.key_bias = kernels.scan_key_mask(plan, key_mask, sequences, only_mask)
-        self.attention = Attention(sequences, layout, context.causal, self.inner_dropout, mask, context.key_bias)
+        self.attention = Attention(
+            sequences, layout, context.causal, self.inner_dropout, mask, context.key_bias
+        )
         self.attended = plan.empty((context.rows.total, layout.query_heads * layout.head_size), self.compute)
         stats_shape = softmax_stats_shape(sequences, layout, bool(key_mask or mask))
         self.softmax_stats = plan.empty(stats_shape, plan.float32) if keep else None
@@ -62,10 +64,13 @@ class PlannedAttention(PlannedBlock):
         for name in MASKS:
             if name in context.wanted:  # a segment then has one attention block
                 mask = context.inputs[name]
-                if context.sequences.length == 1:  # a lone key's weight is 1; the kernel would leave rounding
-                    context.grads[name] = plan.zeros(mask.shape, mask.dtype)
-                    continue
                 context.grads[name] = kernels.mask_gradient(
-                    plan, self.qkv, self.attention, self.softmax_stats, grad_attended, expectations, *mask[1:3]
+                    plan,
+                    self.qkv,
+                    self.attention,
+                    self.softmax_stats,
+                    grad_attended,
+                    expectations,
+                    *mask[1:3],
                 )
         return InnerGrads(grad_qkv, partials, self.attended)

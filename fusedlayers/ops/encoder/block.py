@@ -76,7 +76,15 @@ class PlannedBlock(ABC):
             kept_as = norm_input_dtype(plan, self.width, result)
             self.summed = plan.empty((rows.total, self.width), kept_as) if keep else None
             kernels.norm_forward(
-                plan, rows, branch, out, self.norm, residual, summed=self.summed, stats=self.stats, second_out=second
+                plan,
+                rows,
+                branch,
+                out,
+                self.norm,
+                residual,
+                summed=self.summed,
+                stats=self.stats,
+                second_out=second,
             )
         return Hidden(out, second)
 

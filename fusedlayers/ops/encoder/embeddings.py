@@ -20,7 +20,10 @@ class PlannedEmbeddings:
 
     def forward(self, keep: bool, following: Block) -> Hidden:
         context, plan, sequences = self.context, self.context.plan, self.context.sequences
-        rows, dtype = context.rows.total, plan.float32 if context.precision.float32_norms else self.tables[0].dtype
+        rows, dtype = (
+            context.rows.total,
+            plan.float32 if context.precision.float32_norms else self.tables[0].dtype,
+        )
         leading = (rows,) if context.rows.packed else (sequences.batch, sequences.length)
         out, second = outputs_for_next(context, plan.empty((*leading, self.width), dtype), following)
         if keep:
@@ -43,7 +46,14 @@ class PlannedEmbeddings:
         tables = [context.inputs[name] if name in context.wanted else None for name in names]
         vectors = (*self.embeddings.norm[:2], None)
         grads, partials = context.kernels.embed_backward(
-            context.plan, context.rows, grad_out, self.norm, self.dropout, tables, context.wants_any(vectors), **self.kept
+            context.plan,
+            context.rows,
+            grad_out,
+            self.norm,
+            self.dropout,
+            tables,
+            context.wants_any(vectors),
+            **self.kept,
         )
         context.grads.update(zip(names, grads, strict=True))
         context.finish_sums(partials, vectors, [self.width] * 3)

@@ -20,7 +20,9 @@ def padding_floor(dtype: str) -> float:
 
 def plan_index(kernels: TokenKernels, plan: Planner, inputs: Mapping[str, Slot]) -> TokenIndex:
     mask = inputs.get(VISIBLE) or inputs[PADDING]
-    return kernels.index_tokens(plan, mask, padding_floor(plan.host.dtype_names[mask.dtype]), VISIBLE in inputs)
+    return kernels.index_tokens(
+        plan, mask, padding_floor(plan.host.dtype_names[mask.dtype]), VISIBLE in inputs
+    )
 
 
 class BatchOp(Op):

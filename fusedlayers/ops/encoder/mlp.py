@@ -16,7 +16,14 @@ class PlannedMlp(PlannedBlock):
         context, first = self.context, self.first
         self.activation = Activation(self.block.activation, self.block.gated, self.inner_dropout)
         hidden, self.projected = context.kernels.activated_linear(
-            context.plan, context.rows, operand, first.weight, first.transposed, first.bias, self.activation, keep
+            context.plan,
+            context.rows,
+            operand,
+            first.weight,
+            first.transposed,
+            first.bias,
+            self.activation,
+            keep,
         )
         return hidden
 

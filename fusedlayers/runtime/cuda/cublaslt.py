@@ -140,7 +140,12 @@ class Products:
     """A step of a plan, whose sizes are the rows and columns of `left`, `right` and `out`."""
 
     def __init__(
-        self, library: Library, dtypes: tuple[str, str], transposed: tuple[bool, bool], biased: bool, tf32: bool
+        self,
+        library: Library,
+        dtypes: tuple[str, str],
+        transposed: tuple[bool, bool],
+        biased: bool,
+        tf32: bool,
     ) -> None:
         """`dtypes` are those of the operands and of the result."""
         self._library, self._dtypes, self._transposed = library, dtypes, transposed

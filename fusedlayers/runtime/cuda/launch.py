@@ -162,7 +162,9 @@ class LaunchRun:
             kernel = launch.function, launch.threads, launch.shared_bytes, first_pointer
             described.extend((*kernel, first_term, len(terms), first_map, len(maps), 0, 0))
 
-        term_table, map_table = (array("q", [field for row in rows for field in row]) for rows in (terms, maps))
+        term_table, map_table = (
+            array("q", [field for row in rows for field in row]) for rows in (terms, maps)
+        )
         calls_before_graph = 1 if USES_GRAPHS and len(launches) >= _LEAST_GRAPH_NODES else -1
         tables = described, term_table, bound, map_table
         context = driver.primary_context(launches[0][0].gpu).value or 0

@@ -1,0 +1,103 @@
+"""The autograd bridge under `torch.compile` or a dispatch mode: any program as a pair of custom ops.
+
+The request travels as text, so that a compiled graph which is cached on disk stands alone.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlayers.ops import request_text
+from fusedlayers.ops.op import OPS
+from fusedlayers.ops.program import Program, Request, declared_layouts, program_for
+from fusedlayers_torch import bridge, compat
+from fusedlayers_torch.host import host_for
+
+_decode = functools.lru_cache(maxsize=1024)(request_text.decode)
+
+
+@compat.run_while_compiling
+def _encode(request: Request, varying: tuple[str, ...]) -> str:
+    return request_text.encode((request, varying))
+
+
+def run(request: Request, varying: tuple[str, ...], tensors: list[Tensor]) -> Any:
+    needed = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+    results = _forward(tensors, _encode(request, varying), needed)
+    return bridge.one_or_several(results[:-1] if any(needed) else results)
+
+
+def _program(tensors: Sequence[Tensor], text: str) -> tuple[Program, tuple[str, ...]]:
+    request, varying = _decode(text)
+    return program_for(host_for(tensors[0].device), request, tensors[len(varying) :]), varying
+
+
+@torch.library.custom_op("fusedlayers::run", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+def _forward(tensors: list[Tensor], text: str, needed: list[bool]) -> list[Tensor]:
+    program, varying = _program(tensors, text)
+    flags = tuple(needed) if any(needed) else None
+    return bridge.on_device(program.host, program.forward, varying, tensors, flags)[0]
+
+
+@_forward.register_fake
+def _forward_shapes(tensors: list[Tensor], text: str, needed: list[bool]) -> list[Tensor]:
+    (request, varying), host = _decode(text), host_for(tensors[0].device)
+    if varying:
+        given = [(x.shape, x.dtype, x.device, x.stride()) for x in tensors[: len(varying)]]
+        fixed = tuple((tuple(map(int, x.shape)), x.dtype, x.device, ()) for x in tensors[len(varying) :])
+        flags = tuple(needed) if any(needed) else None
+        layouts = Program(host, request, fixed).traced_layouts(varying, given, flags)
+    else:
+        layouts = declared_layouts(host, request, tensors, any(needed))
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts]
+
+
+@torch.library.custom_op("fusedlayers::run_backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
+def _backward(
+    grads: list[Tensor], bundle: Tensor, tensors: list[Tensor], text: str, needed: list[bool]
+) -> list[Tensor]:
+    program, varying = _program(tensors, text)
+    tape = bridge.on_device(program.host, program.bind, varying, tensors, tuple(needed))[0]
+    found = bridge.backward(tape, [*map(tensors.__getitem__, tape.recording.kept), bundle], grads)
+    # A custom op's results may share no memory, but parts of a joined weight are views of one gradient,
+    # and the terms of a sum have the same one.
+    results, taken = [], {grad.data_ptr() for grad in (*grads, bundle)}
+    for grad in found:
+        if grad is not None:
+            is_shared = grad.data_ptr() in taken or grad.untyped_storage().nbytes() > grad.nbytes
+            results.append(grad.clone() if is_shared else grad)
+            taken.add(grad.data_ptr())
+    return results
+
+
+@_backward.register_fake
+def _backward_shapes(
+    grads: list[Tensor], bundle: Tensor, tensors: list[Tensor], text: str, needed: list[bool]
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, flag in zip(tensors, needed, strict=True) if flag]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, ctx.text, ctx.needed = inputs
+    results = OPS[_decode(ctx.text)[0].op].results
+    ctx.layouts = [(result.shape, result.dtype) for result in output[:results]]
+    ctx.save_for_backward(*tensors, *output[results:])
+    ctx.mark_non_differentiable(*output[results:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    bridge.refuse_double_backward()
+    *tensors, bundle = ctx.saved_tensors
+    upstream = [
+        bundle.new_zeros(shape, dtype=dtype) if grad is None else grad
+        for grad, (shape, dtype) in zip(grads, ctx.layouts, strict=False)
+    ]
+    found = iter(_backward(upstream, bundle, tensors, ctx.text, ctx.needed))
+    return [next(found) if flag else None for flag in ctx.needed], None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,48 @@
+"""Torch's stock modules, as the core's reader needs to know them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fusedlayers.encoder.families import ModuleKinds, NormKind
+from fusedlayers.encoder.modules import Modules, is_library_code
+from fusedlayers.encoder.watch import Look
+from fusedlayers_torch import compat, modes
+from fusedlayers_torch.host import PLAIN_TYPES
+
+compat.run_while_compiling(is_library_code)
+
+
+def _number(value: Any) -> float:
+    return modes.constant(float(value))
+
+
+KINDS = ModuleKinds(
+    children="_modules",
+    hooks=("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    tensors=PLAIN_TYPES,
+    lists=(nn.ModuleList,),
+    linears=(nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear),
+    out_first=True,
+    attention=(nn.MultiheadAttention,),
+    norms={nn.LayerNorm: NormKind("eps", "normalized_shape")},
+    dropouts=(nn.Dropout,),
+    activations=(
+        (F.relu, "relu"),
+        (torch.relu, "relu"),
+        (nn.ReLU, "relu"),
+        (F.gelu, "gelu"),
+        (nn.GELU, "gelu"),
+        (F.silu, "silu"),
+        (nn.SiLU, "silu"),
+    ),
+    number=_number,
+    embeddings=(nn.Embedding,),
+)
+
+
+def linear_change(module: nn.Module, path: str) -> str | None:
+    """Why a linear layer has to be called rather than fused, if it has to."""
+    return modes.global_hooks() or Modules(KINDS, Look()).linear_change(module, path)
