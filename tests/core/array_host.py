@@ -12,12 +12,12 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-
-from fusedlayers import dispatch
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.chain import Stage, kept_for_backward, link, run_backward, run_forward
 from fusedlayers.ops.mlp import MlpBlock
+
+from fusedlayers import dispatch
 from fusedlayers.runtime.host import Chip, Host
 
 EPS = 1e-5

@@ -11,11 +11,10 @@ import torch
 from torch import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers.runtime.planner import make_plan
 from fusedlayers_torch import patch_model
 from fusedlayers_torch.host import TorchHost
 from tests.support.accuracy import assert_accurate
-from tests.support.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
+from tests.support.cases import POISON, LayerCase, case_masks, fresh_plans, random_parameter, widest_gaps
 from tests.support.environment import ON_GPU
 
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -125,12 +124,8 @@ def poisoned_buffers():
             shape, float("nan") if dtype.is_floating_point else POISON, dtype=dtype, device=host.device
         )
 
-    make_plan.cache_clear()
-    try:
-        with mock.patch.object(TorchHost, "allocator", allocator):
-            yield
-    finally:
-        make_plan.cache_clear()
+    with fresh_plans(), mock.patch.object(TorchHost, "allocator", allocator):
+        yield
 
 
 class TorchTest(unittest.TestCase):

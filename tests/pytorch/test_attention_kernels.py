@@ -18,13 +18,14 @@ from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
 from fusedlayers.backends.triton import backend as kernels
 from fusedlayers.backends.triton.launch import Kernel
 from fusedlayers.encoder.description import HeadLayout
-from fusedlayers.runtime.planner import Slot, execute
+from fusedlayers.runtime.planner import Slot
 from fusedlayers.runtime.sizes import Sizes
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
 from tests.support.accuracy import assert_accurate
 from tests.support.bounds import checked_addresses
 from tests.support.environment import DTYPES, ON_GPU, for_each
+from tests.support.execute import execute
 
 NAN, INFINITY = float("nan"), float("inf")
 GAP = 8  # unused columns before each of Q, K and V, where they have a matrix each
@@ -33,7 +34,7 @@ GAP = 8  # unused columns before each of Q, K and V, where they have a matrix ea
 def run(program, *inputs):
     """The results of `program(plan, *slots)`, with poisoned buffers and checked addresses."""
     with poisoned_buffers(), checked_addresses():
-        return execute(host_for(inputs[0].device), lambda plan, slots: program(plan, *slots), (), inputs)
+        return execute(host_for(inputs[0].device), lambda plan, slots: program(plan, *slots), inputs)
 
 
 def int32(*values):

@@ -16,7 +16,6 @@ from fusedlayers.backends.protocols.common import Dropout, Rows
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.protocols.norm import Residual
 from fusedlayers.encoder.description import HeadLayout
-from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import (
     DEVICE,
@@ -31,6 +30,7 @@ from tests.pytorch.support import (
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import LayerCase, in_each_dtype, kernel_route
 from tests.support.environment import ON_GPU, for_each
+from tests.support.execute import execute
 
 KERNELS = dispatch.load_backend("triton")
 HOST = host_for(torch.empty(0, device=DEVICE).device)
@@ -46,7 +46,7 @@ def residual_mask(seed, rate, rows, width, site=0):
         KERNELS.norm_forward(plan, Rows(rows), slots[0], out, None, residual)
         return [out]
 
-    return execute(HOST, program, (), [torch.ones(rows, width, device=DEVICE), seed])[0] != 0
+    return execute(HOST, program, [torch.ones(rows, width, device=DEVICE), seed])[0] != 0
 
 
 def activation_mask(seed, rate, rows, width):
@@ -55,7 +55,7 @@ def activation_mask(seed, rate, rows, width):
         return KERNELS.activated_linear(plan, Rows(rows), slots[0], slots[1], True, None, activation, False)
 
     ones = [torch.ones(count, 1, device=DEVICE) for count in (rows, width)]
-    return execute(HOST, program, (), [*ones, seed])[0] != 0
+    return execute(HOST, program, [*ones, seed])[0] != 0
 
 
 def attention_mask(seed, rate, batch, heads, length):
@@ -75,9 +75,7 @@ def attention_mask(seed, rate, batch, heads, length):
     for one_hot in F.pad(torch.eye(length, device=DEVICE), (0, -length % 64)).split(64, 1):
         qkv = torch.zeros(batch, length, 3, heads, 64, device=DEVICE, dtype=torch.float16)
         qkv[:, :, 2] = one_hot[:, None]
-        columns.append(
-            execute(HOST, program, (), [qkv.view(batch * length, -1), seed])[0].transpose(1, 2) != 0
-        )
+        columns.append(execute(HOST, program, [qkv.view(batch * length, -1), seed])[0].transpose(1, 2) != 0)
     return torch.cat(columns, -1)[..., :length]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
-from fusedlayers.runtime.planner import make_plan
+from fusedlayers.ops.program import release_plans
 from fusedlayers_torch import FusedTransformerEncoder
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
@@ -149,5 +149,5 @@ class ServingTest(TorchTest):
 
         with self.on_triton(["triton"] * 4 * len(jobs)), ThreadPoolExecutor(len(jobs)) as pool:
             expected = [serve(*job) for job in jobs]
-            make_plan.cache_clear()  # so that the threads also plan at the same time
+            release_plans()  # so that the threads also plan at the same time
             np.testing.assert_equal(list(pool.map(serve_together, jobs)), expected)

@@ -11,13 +11,13 @@ from fusedlayers.backends.protocols.common import NO_DROPOUT, ROW_TILE, Dropout,
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.protocols.norm import NormWeights, Residual
 from fusedlayers.backends.triton import backend as kernels
-from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
 from tests.support.accuracy import assert_accurate
 from tests.support.bounds import checked_addresses
 from tests.support.cases import kernel_route
 from tests.support.environment import DTYPES, ON_GPU, for_each
+from tests.support.execute import execute
 
 EPS, RATE = 1e-5, 0.25
 HALF = DTYPES[-1]
@@ -27,7 +27,7 @@ SEED = torch.tensor([5, 7], dtype=torch.int32, device=DEVICE)
 def run(program, *inputs):
     """The results of `program(plan, *slots)`, with poisoned buffers and checked addresses."""
     with poisoned_buffers(), checked_addresses():
-        return execute(host_for(SEED.device), lambda plan, slots: program(plan, *slots), (), inputs)
+        return execute(host_for(SEED.device), lambda plan, slots: program(plan, *slots), inputs)
 
 
 class Case(NamedTuple):

@@ -8,9 +8,8 @@ import torch
 from fusedlayers import dispatch
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Rows
 from fusedlayers.backends.protocols.norm import NormWeights
-from fusedlayers.ops.block import MAX_WIDTH
+from fusedlayers.ops.op import MAX_WIDTH
 from fusedlayers.runtime.cuda import driver
-from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import (
     TorchTest,
@@ -25,6 +24,7 @@ from tests.pytorch.support import (
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import LayerCase
 from tests.support.environment import for_each, needs_gpu
+from tests.support.execute import execute
 
 CASE = LayerCase(4, 128, 4, 64, 1024, padding="right")
 
@@ -102,7 +102,7 @@ class GpuTest(TorchTest):
             ]
 
         found = execute(
-            host_for(upstream.device), program, (), [inputs["input"], layer.weight, layer.bias, upstream]
+            host_for(upstream.device), program, [inputs["input"], layer.weight, layer.bias, upstream]
         )
         stock = results(layer, inputs)
         ours = {name: values.double().cpu().numpy() for name, values in zip(stock, found, strict=True)}

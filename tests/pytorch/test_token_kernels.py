@@ -13,13 +13,14 @@ from fusedlayers.backends.protocols.norm import NormWeights
 from fusedlayers.backends.protocols.tokens import Lookup
 from fusedlayers.backends.triton import backend as kernels
 from fusedlayers.backends.triton.tokens.sorting import sort_rows
-from fusedlayers.runtime.planner import Slot, execute
+from fusedlayers.runtime.planner import Slot
 from fusedlayers_torch.host import DTYPES as KNOWN_DTYPES
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
 from tests.support.accuracy import assert_accurate
 from tests.support.bounds import checked_addresses
 from tests.support.environment import DTYPES, for_each, for_each_dtype, needs_gpu
+from tests.support.execute import execute
 
 EPS = 1e-5
 NAN = float("nan")
@@ -29,7 +30,7 @@ def run(program, *inputs, strided=()):
     """The results of `program(plan, *slots)`, with poisoned buffers and checked addresses."""
     host = host_for(inputs[0].device)
     with poisoned_buffers(), checked_addresses():
-        return execute(host, lambda plan, slots: program(plan, *slots), (), inputs, strided)
+        return execute(host, lambda plan, slots: program(plan, *slots), inputs, strided)
 
 
 def int32(*values):

@@ -7,18 +7,18 @@ import sys
 
 import numpy as np
 import torch
+from fusedlayers_torch.packing import plan_packing
 
 from fusedlayers import BackendError, dispatch, trace, use_backend
 from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH
-from fusedlayers.runtime.planner import execute
 from fusedlayers_torch.host import host_for
-from fusedlayers_torch.packing import plan_packing
 from tests.pytorch.awkward_shapes import DTYPE, RUNS
 from tests.pytorch.far_end import TAIL, FarEnd, randn
 from tests.pytorch.models import RotaryGatedLayer
 from tests.pytorch.support import DEVICE, SMALL, TorchTest, patched, poisoned_buffers, stock_layer
 from tests.support.cases import LayerCase, separate_buffers
 from tests.support.environment import ON_GPU, ROOT, for_each, needs_gpu
+from tests.support.execute import execute
 from tests.support.thorough import on_gpu_or_thorough
 
 
@@ -109,7 +109,7 @@ class FarEndTest(FarEnd):
         def program(plan, slots):
             return dispatch.load_backend("triton").join_parts(plan, slots, [], 0, slots[0].dtype)
 
-        joined, _ = execute(host_for(weights[0].device), program, (), weights)
+        joined, _ = execute(host_for(weights[0].device), program, weights)
         for part, weight in zip(joined.chunk(3), weights, strict=True):
             self.assertTrue(torch.equal(part[-TAIL:], weight[-TAIL:]))
 

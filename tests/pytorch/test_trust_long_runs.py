@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fusedlayers.backends.triton import launch
-from fusedlayers.runtime.planner import make_plan
+from fusedlayers.ops.program import release_plans
 from tests.pytorch.loss_curves import assert_follows_stock
 from tests.pytorch.memory import peak_and_leftover
 from tests.pytorch.support import (
@@ -51,7 +51,7 @@ def kernel_variants():
         variants.add((kernel, spec, *(slot and (slot.dtype, slot.aligned) for slot in tensors)))
         plan_launch(kernel, plan, programs, tensors, scalars, spec, *tilings, **named)
 
-    make_plan.cache_clear()
+    release_plans()
     with mock.patch.object(launch.Kernel, "launch", note):
         yield variants
 

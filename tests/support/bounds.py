@@ -6,15 +6,17 @@ from unittest import mock
 
 import numpy as np
 
-from tests.support.cases import separate_buffers
-from tests.support.environment import ON_GPU
+from fusedlayers.runtime.planner import Planner
+from tests.support.cases import fresh_plans
 
 
-def _extent(tensor):
-    """The addresses of a torch or Paddle tensor's first byte, and of the byte after its last."""
-    strides = tensor.strides if hasattr(tensor, "strides") else tensor.stride()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (0 if 0 in tensor.shape else span * tensor.element_size())
+def _bytes_spanned(plan, slot):
+    if slot is None:
+        return 0
+    if not slot.strides or any(isinstance(size, int) and not size for size in slot.shape):
+        return plan.bytes(slot)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(slot.shape, slot.strides, strict=True))
+    return plan.bytes(slot._replace(shape=(span,)))
 
 
 @contextlib.contextmanager
@@ -22,19 +24,21 @@ def checked_addresses():
     """Applies to plans that are made inside the context. On a GPU it does nothing."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from fusedlayers.backends.triton import launch
+    from fusedlayers.backends.triton.steps import interpreted_step
 
-    make_step, running = launch.interpreted_step, threading.local()
+    add, running = Planner.add, threading.local()
 
-    def make_checked_step(jit, plan, dtypes):
-        step = make_step(jit, plan, dtypes)
+    def add_checked(plan, load, slots, sizes=()):
+        if getattr(load, "func", None) is not interpreted_step:
+            return add(plan, load, slots, sizes)
 
-        def checked(tensors, addresses, stream):
-            extents = [_extent(tensors[place]) for place in plan.places if tensors[place] is not None]
-            running.name, running.extents = jit.fn.__name__, np.array(extents, np.uint64)
-            step(tensors, addresses, stream)
+        def step(addresses, values, stream):
+            spans = zip(addresses, values[len(sizes) :], strict=True)
+            extents = [(address, address + size) for address, size in spans if address is not None]
+            running.name, running.extents = load.args[0].fn.__name__, np.array(extents, np.uint64)
+            load()(addresses, values, stream)
 
-        return checked
+        return add(plan, lambda: step, slots, [*sizes, *(_bytes_spanned(plan, slot) for slot in slots)])
 
     def checking(access, mask_index):
         def checked(*arguments, **keywords):
@@ -50,8 +54,8 @@ def checked_addresses():
         return mock.patch.object(builder, access.__name__, checked)
 
     with (
-        contextlib.nullcontext() if ON_GPU else separate_buffers(),
-        mock.patch.object(launch, "interpreted_step", make_checked_step),
+        fresh_plans(),
+        mock.patch.object(Planner, "add", add_checked),
         checking(builder.create_masked_load, 1),
         checking(builder.create_masked_store, 2),
     ):

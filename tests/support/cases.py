@@ -6,8 +6,9 @@ from unittest import mock
 
 import numpy as np
 
+from fusedlayers.ops.program import release_plans
+from fusedlayers.runtime import layout
 from fusedlayers.runtime.host import Chip
-from fusedlayers.runtime.planner import Planner, make_plan
 from tests.support.environment import DTYPES, ON_GPU
 
 POISON = 0x7FFF7FFF  # far out of range as an index, and NaN as any float
@@ -134,11 +135,19 @@ def widest_gaps(values):
 
 
 @contextlib.contextmanager
+def fresh_plans():
+    """No plan crosses into or out of the context."""
+    release_plans()
+    try:
+        yield
+    finally:
+        release_plans()
+
+
+@contextlib.contextmanager
 def separate_buffers():
     """Every buffer is an allocation of its own, so that no kernel can stray into a neighbour unseen."""
-    with mock.patch.object(Planner, "shares_allocations", False), contextlib.ExitStack() as stack:
-        make_plan.cache_clear()
-        stack.callback(make_plan.cache_clear)
+    with mock.patch.object(layout, "SHARES_MEMORY", False), fresh_plans():
         yield
 
 
@@ -154,6 +163,5 @@ def kernel_route(route):
         stack.enter_context(mock.patch.object(linear, "SMALL_PRODUCT", 0))
         if route == "generic" or not ON_GPU:
             stack.enter_context(mock.patch.object(Chip, "is_hopper", route == "hopper"))
-        make_plan.cache_clear()
-        stack.callback(make_plan.cache_clear)
+        stack.enter_context(fresh_plans())
         yield

@@ -14,6 +14,7 @@ from unittest import mock
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
+
 from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Planner, Slot
 from tests.ops.compiled_cases import OP_CASES, plan_ops

@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-
 from fusedlayers.ops.attention import AttentionBlock
 from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.mlp import MlpBlock
+
 from fusedlayers_torch import bridge
 from fusedlayers_torch.hf.gte_remote import rotary_tables
 from tests.neuron.pytorch.support import NeuronTest
