@@ -230,9 +230,11 @@ def score_rows(
     `grad` may be `logits` itself. With the `known_stats` of an earlier call, each row is read only once.
     With a `chunk`, `logits` holds that chunk's rows; labels, losses and `upstream` stay those of all rows.
     """
+    # The layout sets the order of a row's sum. A chunk has one layout with or without `grad`, so that the
+    # linear loss has the same bits whether gradients are on or off.
     if known_stats:
         most_lanes, lanes_per_warp, alignment = 512, 128, 64  # two programs then share no cache line
-    elif grad is None:
+    elif grad is None and chunk is None:
         most_lanes, lanes_per_warp, alignment = 256, 64, 64
     else:  # large programs keep few rows in flight, so a row comes from L2 the second time
         most_lanes, lanes_per_warp, alignment = 1024, 64, 8
