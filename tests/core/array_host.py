@@ -19,6 +19,7 @@ from fusedlayers.ops.block_types import BlockInputs, BlockOptions
 from fusedlayers.ops.chain import Stage, kept_for_backward, link, run_backward, run_forward
 from fusedlayers.ops.mlp import MlpBlock
 from fusedlayers.runtime.host import Chip, Host
+from tests.support.seeds import rng
 
 EPS = 1e-5
 ATTENTION = ("norm1", "out", "q", "k", "v")  # in the order of `BlockInputs`
@@ -134,7 +135,7 @@ class CupyHost(ArrayHost):
 
 def random_arrays(case):
     """Weights are [in, out], as Paddle stores them."""
-    generator, width = np.random.default_rng(0), case.width
+    generator, width = rng(0), case.width
     shapes = dict.fromkeys(ATTENTION[1:], (width, width))
     shapes |= {"linear1": (width, case.ffn), "linear2": (case.ffn, width)}
     arrays = {name: generator.normal(size=(case.batch, case.length, width)) for name in ("x", "upstream")}

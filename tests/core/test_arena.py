@@ -3,11 +3,12 @@ import random
 import unittest
 
 from fusedlayers.runtime.arena import Lifetime, arrange
+from tests.support.seeds import shifted
 
 
 class ArenaTest(unittest.TestCase):
     def test_buffers_in_use_together_never_overlap(self):
-        generator = random.Random(0)
+        generator = random.Random(shifted(0))
         for _ in range(200):
             starts = sorted(generator.randrange(12) for _ in range(10))
             lives = [Lifetime(at, at + generator.randrange(4), generator.randrange(3000)) for at in starts]

@@ -7,13 +7,14 @@ import numpy as np
 
 from fusedlayers.checkpoints import LAYOUTS, convert_checkpoint
 from tests.support.environment import for_each
+from tests.support.seeds import rng
 
 WIDTH, HEADS, FFN = 12, 3, 5
 SETTINGS = {"heads": HEADS, "norm_first": False}
 
 
 def paddle_layer(prefix="", seed=0, biases=True):
-    generator, state = np.random.default_rng(seed), {}
+    generator, state = rng(seed), {}
     shapes = {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in ("q", "k", "v", "out")}
     shapes |= {"linear1": (WIDTH, FFN), "linear2": (FFN, WIDTH), "norm1": (WIDTH,), "norm2": (WIDTH,)}
     for name, shape in shapes.items():

@@ -22,6 +22,7 @@ from tests.pytorch.support import (
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import hidden_keys
 from tests.support.environment import ON_GPU
+from tests.support.seeds import rng
 
 MINILM = os.environ.get("FUSEDLAYERS_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert", "ViT", "Gte")  # the classes' prefixes
@@ -55,7 +56,7 @@ def stock_model(family="Bert", head="Model", dtype="float32", layers=2, dropout=
 
 
 def model_inputs(family="Bert", padding="right", dtype="float32", batch=3, length=13):
-    generator = np.random.default_rng(4)
+    generator = rng(4)
     if family == "ViT":
         inputs, length = {"pixel_values": random_tensor(batch, 3, 12, 12, dtype=dtype)}, 10
     else:

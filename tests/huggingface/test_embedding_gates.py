@@ -11,6 +11,7 @@ from tests.huggingface.texts import PASSAGES, documents_and_queries
 from tests.pytorch.support import DEVICE, patched
 from tests.support.accuracy import assert_accurate
 from tests.support.environment import DTYPES, for_each, needs_gpu
+from tests.support.seeds import shifted
 
 SHAPES = ((128, 32), (256, 32), (512, 3), (768, 3), (1024, 8))  # (length, batch)
 
@@ -35,7 +36,7 @@ def random_gte_base():
     config = config_class("Gte")(
         vocab_size=30528, max_position_embeddings=8192, rope_parameters=rope, **sizes
     )
-    torch.manual_seed(0)
+    torch.manual_seed(shifted(0))
     with torch.device(DEVICE):
         model = transformers.GteModel(config)
     for parameter in model.parameters():

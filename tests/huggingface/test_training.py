@@ -18,6 +18,7 @@ from tests.huggingface.support import (
 from tests.pytorch.loss_curves import assert_follows_stock, tagging_batches
 from tests.pytorch.support import patched, randomized
 from tests.support.environment import ON_GPU, for_each, needs_gpu, require
+from tests.support.seeds import shifted
 
 
 def tagger(family="Bert", layers=1):
@@ -41,7 +42,7 @@ class TrainingToolTest(HuggingFaceTest):
             model = patched(stock_model(dropout=0.2), skip_padding=True)
             if checkpointed:
                 model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with self.on_triton(expected):
                 model(**model_inputs()).last_hidden_state.sin().sum().backward()
             return {name: parameter.grad for name, parameter in model.encoder.named_parameters()}

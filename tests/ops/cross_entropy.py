@@ -7,13 +7,14 @@ import numpy as np
 from fusedlayers import BackendError, trace, use_backend
 from tests.ops.harness import Draws, Given, OpSuite
 from tests.support.environment import ON_GPU, for_each, for_each_dtype
+from tests.support.seeds import rng
 
 REDUCTIONS = {name: name for name in ("mean", "sum", "none")}
 VOCABULARIES = (1, 7, 200, 30522, 50257, 128256) if ON_GPU else (1, 7, 200, 4099)
 
 
 def class_weights(classes, dtype="float32"):
-    return Given(np.random.default_rng(5).uniform(0.2, 2.0, classes), dtype, trainable=False)
+    return Given(rng(5).uniform(0.2, 2.0, classes), dtype, trainable=False)
 
 
 def arguments(rows, classes, dtype="float32", ignored=0.3, **options):
@@ -153,7 +154,7 @@ class CrossEntropySuite(OpSuite):
         np.testing.assert_equal(np.isnan(found["logits"]), np.arange(7)[:, None].repeat(27, 1) == 2)
 
     def test_soft_labels_run_portable(self):
-        shares = Given(np.random.default_rng(1).dirichlet(np.ones(27), 7), "float32", False)
+        shares = Given(rng(1).dirichlet(np.ones(27), 7), "float32", False)
         tensors = self.tensors(arguments(7, 27) | {"labels": shares} | dict(self.soft_label_options))
         with use_backend(self.backend):
             self.assertRaisesRegex(BackendError, "probabilities", self.loss, **tensors)

@@ -8,6 +8,7 @@ import numpy as np
 from fusedlayers import trace, use_backend
 from tests.support.accuracy import assert_accurate
 from tests.support.bounds import checked_addresses
+from tests.support.seeds import rng
 
 
 class Given(NamedTuple):
@@ -22,7 +23,7 @@ class Draws:
     """Distinct random arguments."""
 
     def __init__(self, dtype="float32", seed=0):
-        self.dtype, self.generator = dtype, np.random.default_rng(seed)
+        self.dtype, self.generator = dtype, rng(seed)
 
     def __call__(self, *shape, scale=1.0, mean=0.0, dtype=None):
         return Given(np.asarray(self.generator.normal(mean, scale, shape)), dtype or self.dtype)
@@ -67,7 +68,7 @@ class OpSuite:
         found = {f"output {index}": output for index, output in enumerate(outputs)}
         names = [name for name, value in arguments.items() if isinstance(value, Given) and value.trainable]
         if names:
-            generator = np.random.default_rng(7)
+            generator = rng(7)
             upstreams = [  # exact in every dtype, and never zero
                 self.tensor((generator.integers(-24, 24, output.shape) + 0.5) / 16, self.dtype_of(output))
                 for output in outputs

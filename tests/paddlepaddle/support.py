@@ -17,6 +17,7 @@ from fusedlayers_paddle.host import PaddleHost
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
 from tests.support.environment import ON_GPU
+from tests.support.seeds import rng
 
 SMALL = LayerCase(length=11)
 
@@ -28,11 +29,11 @@ def tensor(values, dtype="float32", trainable=False):
 
 
 def random_tensor(*shape, dtype="float32", seed=2, trainable=False):
-    return tensor(np.random.default_rng(seed).normal(size=shape), dtype, trainable)
+    return tensor(rng(seed).normal(size=shape), dtype, trainable)
 
 
 def randomized(layer, seed=0):
-    generator = np.random.default_rng(seed)
+    generator = rng(seed)
     for name, parameter in layer.named_parameters():
         values = random_parameter(name, parameter.shape, parameter.shape[0], generator)
         parameter.set_value(tensor(values, parameter.dtype))

@@ -17,13 +17,14 @@ from tests.paddlepaddle.support import (
     stock_layer,
 )
 from tests.support.environment import for_each
+from tests.support.seeds import shifted
 
 ERRORS = (RuntimeError, OSError)  # Paddle turns an exception inside backward into an OSError
 
 
 class DropoutTest(PaddleTest):
     def run_from_seed(self, seed, layer, call=None):
-        paddle.seed(seed)
+        paddle.seed(shifted(seed))
         with self.on_triton():
             return results(layer, layer_inputs(), call)
 

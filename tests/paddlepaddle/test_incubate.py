@@ -25,6 +25,7 @@ from tests.paddlepaddle.support import (
 )
 from tests.support.accuracy import assert_accurate
 from tests.support.environment import for_each, for_each_dtype
+from tests.support.seeds import shifted
 
 SIZES = (SMALL.width, SMALL.heads, SMALL.ffn)
 for_each_norm_order = for_each(post_norm=False, pre_norm=True)
@@ -179,7 +180,7 @@ class SmallerLayersTest(PaddleTest):
     def test_residual_norm_drops_the_same_elements_both_ways(self):
         layer = randomized(fused_nn.FusedBiasDropoutResidualLayerNorm(64, 0.25))
         inputs = {"x": random_tensor(50, 64, trainable=True), "residual": random_tensor(50, 64, seed=5)}
-        paddle.seed(0)
+        paddle.seed(shifted(0))
         with self.on_triton():
             found = results(layer, inputs)
         kept = paddle.to_tensor((found["x"] != 0).astype("float32"))

@@ -25,6 +25,7 @@ from tests.paddlepaddle.support import (
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import LAYER_CASES, LayerCase, in_each_dtype, kernel_route
 from tests.support.environment import ON_GPU, for_each
+from tests.support.seeds import rng
 
 # Paddle's own test of its fused layer draws from these: 16 heads of size 4, a feed-forward width below 32,
 # a length below 128, and a float64 mask for each head or none.
@@ -92,7 +93,7 @@ class ParityTest(PaddleTest):
     @for_each(boolean_keys=("bool", (2, 1, 1, 11)), integer_rows=("int64", (2, 1, 11, 11)))
     def test_one_means_keep_and_a_wholly_masked_row_is_uniform(self, variant):
         dtype, shape = variant
-        keep = np.random.default_rng(0).random(shape) < 0.6
+        keep = rng(0).random(shape) < 0.6
         keep[0, 0, 0] = False
         stock, inputs = stock_layer(), layer_inputs() | {"src_mask": tensor(keep, dtype)}
         with self.on_triton():

@@ -19,6 +19,7 @@ from tests.paddlepaddle.support import (
     stock_layer,
 )
 from tests.support.environment import for_each
+from tests.support.seeds import shifted
 
 CASE = SMALL._replace(padding="right")
 
@@ -74,7 +75,7 @@ class StaticTest(PaddleTest):
         feed = {name: value.numpy() for name, value in layer_inputs(CASE).items()}
 
         def run(layer_class):
-            paddle.seed(4)
+            paddle.seed(shifted(4))
             main, startup = paddle.static.Program(), paddle.static.Program()
             with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
                 inputs = [paddle.static.data(name, array.shape, array.dtype) for name, array in feed.items()]

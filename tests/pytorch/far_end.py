@@ -4,6 +4,7 @@ import torch
 
 from tests.pytorch.support import DEVICE, TorchTest
 from tests.support.environment import DTYPES, ON_GPU
+from tests.support.seeds import shifted
 
 TAIL = 2  # the rows or sequences at the far end
 
@@ -14,7 +15,7 @@ def randn(*shape):
 
 class FarEnd(TorchTest):
     def setUp(self):
-        torch.manual_seed(0)
+        torch.manual_seed(shifted(0))
 
     def require(self, gibibytes, elements_before_the_tail):
         if ON_GPU:

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from tests.pytorch.support import DEVICE, patched
+from tests.support.seeds import rng
 
 
 def tagging_batches(steps, batch=4, length=13):
     """Each token's tag is its id modulo 4, but one tag in ten is noise, so the loss cannot reach zero."""
-    generator = np.random.default_rng(5)
+    generator = rng(5)
     for _ in range(steps):
         ids = generator.integers(3, 15, (batch, length))
         visible = np.arange(length) < generator.integers(4, length + 1, (batch, 1))

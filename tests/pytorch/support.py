@@ -6,7 +6,6 @@ import unittest
 import warnings
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +16,7 @@ from fusedlayers_torch.host import TorchHost
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
 from tests.support.environment import ON_GPU
+from tests.support.seeds import rng
 
 DEVICE = "cuda" if ON_GPU else "cpu"
 ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_tanh": nn.GELU("tanh"), "silu": nn.functional.silu}
@@ -24,7 +24,7 @@ SMALL = LayerCase(length=11)
 
 
 def randomized(module, seed=0):
-    generator = np.random.default_rng(seed)
+    generator = rng(seed)
     for name, parameter in module.named_parameters():
         values = random_parameter(name, parameter.shape, parameter.shape[-1], generator)
         parameter.data.copy_(torch.from_numpy(values))
@@ -60,7 +60,7 @@ def patched(model, **options):
 
 
 def random_tensor(*shape, dtype="float32", seed=2):
-    return torch.from_numpy(np.random.default_rng(seed).normal(size=shape)).to(DEVICE, getattr(torch, dtype))
+    return torch.from_numpy(rng(seed).normal(size=shape)).to(DEVICE, getattr(torch, dtype))
 
 
 def layer_inputs(case=SMALL, dtype="float32"):

@@ -22,6 +22,7 @@ from tests.pytorch.support import (
     stock_layer,
 )
 from tests.support.environment import ON_GPU, for_each
+from tests.support.seeds import shifted
 from tests.support.thorough import THOROUGH, if_thorough, thorough
 
 MASKED = SMALL._replace(padding="bias", mask="float")
@@ -99,7 +100,7 @@ class CompileTest(TorchTest):
     def test_checkpointing_inside_the_graph_replays_dropout(self):
         fused, found = patched(stock_layer(dropout=0.3)), []
         for call in (lambda src: fused(src), lambda src: checkpoint(fused, src, use_reentrant=False)):
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with self.on_triton():
                 found.append(
                     results(fused, layer_inputs(), torch.compile(call, fullgraph=True, backend="aot_eager"))

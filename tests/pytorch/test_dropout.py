@@ -26,6 +26,7 @@ from tests.pytorch.support import (
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import LayerCase, in_each_dtype, kernel_route
 from tests.support.environment import ON_GPU, for_each
+from tests.support.seeds import shifted
 
 KERNELS = dispatch.load_backend("triton")
 HOST = host_for(torch.empty(0, device=DEVICE).device)
@@ -105,7 +106,7 @@ def deviations(mask, rate):
 
 class StatisticsTest(TorchTest):
     def setUp(self):
-        torch.manual_seed(0)
+        torch.manual_seed(shifted(0))
 
     def assert_standard_normal(self, scores, what):
         scores = scores.flatten()
@@ -168,10 +169,10 @@ class LayerDropoutTest(TorchTest):
             0.3,
             0.4,
         )
-        torch.manual_seed(1)
+        torch.manual_seed(shifted(1))
         with self.on_triton(), kernel_route(case.route), poisoned_buffers():
             ours = results(fused, inputs)
-        torch.manual_seed(1)
+        torch.manual_seed(shifted(1))
         seed = draw_seed()
         masks = (
             attention_mask(seed, rates[0], case.batch, case.heads, case.length).contiguous(),
@@ -207,7 +208,7 @@ class LayerDropoutTest(TorchTest):
         fused, grads = patched(stock_layer(dropout=0.3)), []
         for call in (fused, lambda src: checkpoint(fused, src, use_reentrant=reentrant)):
             src = layer_inputs()["src"]
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with self.on_triton():
                 call(src).square().sum().backward()
             grads.append(src.grad)

@@ -30,6 +30,7 @@ from tests.pytorch.support import (
 from tests.pytorch.test_compile import OpRecorder
 from tests.support.accuracy import assert_accurate
 from tests.support.environment import for_each
+from tests.support.seeds import shifted
 from tests.support.thorough import if_thorough
 
 PADDED = SMALL._replace(padding="right", heads=1)
@@ -58,7 +59,7 @@ class CheckpointTest(TorchTest):
         # Selective checkpointing is a dispatch mode, under which seeds are drawn in another way.
         mode = OpRecorder() if "context_fn" in options else contextlib.nullcontext()
         for model, blocks, context in ((plain, 4, mode), (wrapped, 8, contextlib.nullcontext())):
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with self.on_triton(["triton"] * blocks), context:
                 found.append(accumulated(model, layer_inputs(PADDED)))
         # A reentrant checkpoint first runs as inference, whose products sum in another order.

@@ -25,6 +25,7 @@ from tests.pytorch.support import (
 )
 from tests.support.cases import LayerCase
 from tests.support.environment import ON_GPU, for_each
+from tests.support.seeds import shifted
 
 B, S, E, H = SMALL.batch, SMALL.length, SMALL.width, SMALL.heads
 
@@ -120,7 +121,7 @@ class StateTest(TorchTest):
         for bias in (True, False):
             layers = []
             for kind in (nn.TransformerEncoderLayer, FusedTransformerEncoderLayer):
-                torch.manual_seed(5)
+                torch.manual_seed(shifted(5))
                 layers.append(kind(E, H, 24, bias=bias))
             stock, fused = layers
             self.assertEqual(list(fused.state_dict()), list(stock.state_dict()))

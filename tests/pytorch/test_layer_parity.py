@@ -22,6 +22,7 @@ from tests.pytorch.support import (
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import LAYER_CASES, LayerCase, in_each_dtype, kernel_route
 from tests.support.environment import DTYPES, ON_GPU, for_each, for_each_dtype, needs_gpu
+from tests.support.seeds import shifted
 
 INFERENCE_CASES = (
     "plain",
@@ -188,7 +189,7 @@ class ParityTest(TorchTest):
         case = LAYER_CASES["base_padded"] if ON_GPU else SMALL
         fused, inputs, runs = patched(stock_layer(case, dtype, dropout=0.1)), layer_inputs(case, dtype), []
         for _ in range(2):
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with self.on_triton():
                 runs.append(results(fused, inputs))
         torch.testing.assert_close(*runs, atol=0, rtol=0)

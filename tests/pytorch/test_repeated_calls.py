@@ -16,6 +16,7 @@ from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import TorchTest, layer_inputs, patched, results, stock_layer
 from tests.support.cases import LayerCase
 from tests.support.environment import for_each, needs_gpu
+from tests.support.seeds import shifted
 
 CASE = LayerCase(2, 5, 1, 16, 16, padding="right")
 
@@ -122,7 +123,7 @@ class RepeatedCallTest(TorchTest):
         src, padding = inputs["src"], inputs["src_key_padding_mask"]
 
         def step(seed):
-            torch.manual_seed(seed)
+            torch.manual_seed(shifted(seed))
             src.data.normal_()
             padding.copy_(padding.sort(0)[0].roll(seed, 0))
             out = fused(**inputs)

@@ -19,6 +19,7 @@ from tests.pytorch.models import RotaryGatedLayer
 from tests.pytorch.support import DEVICE, SMALL, TorchTest, patched, poisoned_buffers, stock_layer
 from tests.support.cases import LayerCase, separate_buffers
 from tests.support.environment import ON_GPU, ROOT, for_each, needs_gpu
+from tests.support.seeds import shifted
 from tests.support.thorough import on_gpu_or_thorough
 
 
@@ -141,10 +142,10 @@ class AwkwardShapeTest(TorchTest):
     @for_each(**RUNS)
     def test_nan_in_fresh_buffers_leaves_no_trace(self, run):
         with self.on_triton():
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with poisoned_buffers(), separate_buffers():
                 poisoned = run()
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             np.testing.assert_equal(poisoned, run())
         self.assertTrue(all(np.isfinite(values).all() for found in poisoned for values in found.values()))
 

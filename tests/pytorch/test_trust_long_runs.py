@@ -7,7 +7,6 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -27,6 +26,7 @@ from tests.pytorch.support import (
 )
 from tests.support.cases import LayerCase
 from tests.support.environment import ON_GPU, for_each, needs_gpu
+from tests.support.seeds import rng, shifted
 from tests.support.thorough import THOROUGH
 
 DTYPE = "bfloat16" if ON_GPU else "float16"
@@ -83,7 +83,7 @@ class LongRunTest(TorchTest):
         torch.use_deterministic_algorithms(True)
 
         def step():
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             out = fused(**inputs)
             return out, *torch.autograd.grad(out, leaves, inputs["src"].detach().cos())
 
@@ -95,7 +95,7 @@ class LongRunTest(TorchTest):
     @for_each(**PADDING_MODES)
     def test_changing_shapes_compile_nothing_and_keep_no_memory(self, skip_padding):
         fused = patched(stock_layer(CASE, DTYPE, 0.1), skip_padding=skip_padding)
-        generator, largest = np.random.default_rng(0), [CASE.length - 1] * CASE.batch
+        generator, largest = rng(0), [CASE.length - 1] * CASE.batch
 
         def changing_steps():
             for _ in range(500 if ON_GPU else 2):

@@ -19,6 +19,7 @@ from tests.pytorch.support import (
 )
 from tests.support.cases import LayerCase
 from tests.support.environment import ON_GPU, for_each
+from tests.support.seeds import shifted
 from tests.support.thorough import on_gpu_or_thorough
 
 CASE = LayerCase(4, 100, 2, 16, 72, padding="right") if ON_GPU else LayerCase(2, 5, 1, padding="right")
@@ -76,7 +77,7 @@ class StreamTest(TorchTest):
                 optimizer.step()
                 return [out.detach(), *(parameter.grad for parameter in layer.parameters())]
 
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             on_a_side_stream(step)  # compiles the kernels and makes the optimizer's state
             return step
 
@@ -84,7 +85,8 @@ class StreamTest(TorchTest):
             replay, step = captured(trainer(graphed)), trainer(eager)
             found = []
             for run in (replay, step):
-                torch.manual_seed(1)  # only once, so the second steps agree only if both draw new masks
+                # Only once, so the second steps agree only if both draw new masks.
+                torch.manual_seed(shifted(1))
                 found.append([[tensor.clone() for tensor in run()] for _ in range(2)])
         torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(graphed.state_dict(), eager.state_dict())
@@ -100,12 +102,12 @@ class StreamTest(TorchTest):
             torch.compiler.cudagraph_mark_step_begin()
             return results(fused, inputs, compiled)
 
-        torch.manual_seed(0)
+        torch.manual_seed(shifted(0))
         with self.on_triton():
             first = step()
             for _ in range(3 if ON_GPU else 0):  # the graphs are recorded on the second call
                 step()
-            torch.manual_seed(0)
+            torch.manual_seed(shifted(0))
             with trace() as calls:
                 again, later = step(), step()
         self.assertEqual(counters["inductor"]["cudagraph_skips"], 0)

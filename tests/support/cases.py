@@ -9,6 +9,7 @@ import numpy as np
 from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Planner, make_plan
 from tests.support.environment import DTYPES, ON_GPU
+from tests.support.seeds import rng
 
 POISON = 0x7FFF7FFF  # far out of range as an index, and NaN as any float
 
@@ -99,7 +100,7 @@ def hidden_keys(pattern, batch, length, generator):
 
 def case_masks(case):
     """The key mask [batch, length] and the full mask, boolean with True for hidden, or additive."""
-    generator = np.random.default_rng(1)
+    generator = rng(1)
     padding = mask = None
     if case.padding == "bias":
         padding = generator.normal(size=(case.batch, case.length))

@@ -8,10 +8,11 @@ import numpy as np
 from tests.support.accuracy import assert_accurate
 from tests.support.cases import LayerCase
 from tests.support.environment import DTYPES, ON_GPU, require
+from tests.support.seeds import OFFSET
 
 require("hypothesis")
 
-from hypothesis import HealthCheck, Phase, given, settings, strategies  # noqa: E402
+from hypothesis import HealthCheck, Phase, given, seed, settings, strategies  # noqa: E402
 
 # Tiles are 16 to 128 long, and loads take 8 or 16 values at once.
 _EDGES = (7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65)
@@ -65,13 +66,18 @@ def seeded(strategy, count):
         max_examples=int(
             os.environ.get("FUSEDLAYERS_TEST_EXAMPLES", 2 if ON_GPU else count)
         ),  # each compiles
-        derandomize=True,
+        derandomize=not OFFSET,
         database=None,
         deadline=None,
         phases=[Phase.generate],  # shrinking would take minutes in the interpreter
         suppress_health_check=list(HealthCheck),
     )
-    return lambda check: fixed(given(strategy)(check))
+
+    def decorate(check):
+        test = fixed(given(strategy)(check))
+        return seed(OFFSET)(test) if OFFSET else test
+
+    return decorate
 
 
 for_random_problems = seeded(problems(), 12)

@@ -7,6 +7,7 @@ import numpy as np
 from tests.ops.harness import Draws, Given, OpSuite
 from tests.ops.mhc import only
 from tests.support.environment import DTYPES, ON_GPU, for_each, for_each_dtype
+from tests.support.seeds import shifted
 
 SHAPES = ((1024, 4096), (1025, 3000), (2, 2100, 768)) if ON_GPU else ((7, 3000), (3, 23, 40))
 
@@ -27,7 +28,7 @@ def arguments(*shape, dtype="float32", parameter_dtype=None):
 class ResidualNormSuite(OpSuite):
     def dropped(self, rate, seed=3):
         def call(**tensors):
-            self.seed(seed)
+            self.seed(shifted(seed))
             return self.fused(**tensors, rate=rate)
 
         return call
