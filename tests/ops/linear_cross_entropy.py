@@ -53,14 +53,13 @@ class LinearCrossEntropySuite(OpSuite):
 
     def test_the_loss_has_the_same_bits_without_gradients(self):
         """Reentrant checkpointing returns the loss of a forward without them."""
-        given = self.arguments(1, 8, 27, ignored=0, reduction="sum")
-        for scale in np.linspace(0.1, 1, 16):
-            scaled = given["input"]._replace(values=scale * given["input"].values)
-            tensors = self.tensors(given | {"input": scaled})
-            with self.served_by():
-                trained = self.functional.linear_cross_entropy(**tensors).item()
-                with self.no_grad():
-                    self.assertEqual(self.functional.linear_cross_entropy(**tensors).item(), trained)
+        given = self.arguments(16, 8, 75, reduction="sum") | {"target": np.full(16, 70)}
+        given["linear_bias"].values[70] = 16  # a loss near zero shows each rounding of the exponentials' sum
+        tensors = self.tensors(given)
+        with self.served_by():
+            trained = self.functional.linear_cross_entropy(**tensors).item()
+            with self.no_grad():
+                self.assertEqual(self.functional.linear_cross_entropy(**tensors).item(), trained)
 
     @for_each_dtype
     def test_few_labelled_rows(self, dtype):
