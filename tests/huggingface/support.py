@@ -2,10 +2,8 @@
 
 import copy
 import os
-import re
 import unittest
 
-import numpy as np
 import torch
 import transformers
 
@@ -19,17 +17,14 @@ from tests.pytorch.support import (
     randomized,
     results,
 )
-from tests.support.accuracy import assert_accurate
+from tests.support.accuracy import assert_accurate, with_qkv_biases_joined
 from tests.support.cases import hidden_keys
-from tests.support.environment import ON_GPU
 from tests.support.seeds import rng
 
 MINILM = os.environ.get("FUSEDLAYERS_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 FAMILIES = ("Bert", "Roberta", "XLMRoberta", "DistilBert", "ViT", "Gte")  # the classes' prefixes
 WIDTH, VOCABULARY = 32, 50
 FUSED, ORIGINAL_ATTENTION = ["triton", "triton"], ["portable", "triton"]  # one layer's trace
-
-_QKV_BIAS = re.compile(r"\b(query|key|value|[qkv]_lin|[qkv]_proj)(\.base_layer)?\.bias$")
 
 
 def config_class(family):
@@ -75,35 +70,13 @@ def zeroed_at_padding(model):
 
 
 def model_results(model, inputs, read=first_output):
-    """The output and every gradient, with each layer's Q, K and V biases as one vector.
-
-    Softmax ignores the key bias, so on its own that gradient is rounding noise around zero, with no scale.
-    """
-    joined = {}
-    for name, values in results(model, inputs, read(model)).items():
-        name = _QKV_BIAS.sub("qkv.bias", name)
-        joined[name] = np.concatenate([joined[name], values]) if name in joined else values
-    return joined
+    """The output and every gradient."""
+    return with_qkv_biases_joined(results(model, inputs, read(model)))
 
 
-def with_other_tokens(inputs, count=8 if ON_GPU else 1):
-    """`inputs` and further batches of its shape; the interpreter has time for only the first.
-
-    Through several layers, one small batch's largest error is mostly luck: there, transformers' own eager
-    attention can break the accuracy rule against its SDPA. The largest over several batches is steady.
-    """
-    ids = inputs.get("input_ids")
-    return [inputs] if ids is None else [inputs | {"input_ids": ids.roll(shift)} for shift in range(count)]
-
-
-def stacked_results(model, batches, read=first_output):
-    each = [model_results(model, inputs, read) for inputs in batches]
-    return {name: np.stack([found[name] for found in each]) for name in each[0]}
-
-
-def assert_matches(ours, stock, batches, dtype, read):
-    exact = stacked_results(copy.deepcopy(stock).double(), list(map(in_float64, batches)), read)
-    assert_accurate(ours, stacked_results(stock, batches, read), exact, dtype)
+def assert_matches(ours, stock, inputs, dtype, read):
+    exact = model_results(copy.deepcopy(stock).double(), in_float64(inputs), read)
+    assert_accurate(ours, model_results(stock, inputs, read), exact, dtype)
 
 
 class HuggingFaceTest(TorchTest):
@@ -117,13 +90,12 @@ class HuggingFaceTest(TorchTest):
         read=first_output,
         read_stock=None,
     ):
-        """`inputs` is one batch or a list of them. Returns the trace."""
+        """Returns the trace."""
         fused, read_stock = patched(stock) if fused is None else fused, read_stock or read
-        batches = inputs if isinstance(inputs, list) else with_other_tokens(inputs)
-        with self.on_triton(expected * len(batches)) as calls, poisoned_buffers():
-            ours = stacked_results(fused, batches, read)
-        assert_matches(ours, stock, batches, dtype, read_stock)
-        return calls[: len(expected)]
+        with self.on_triton(expected) as calls, poisoned_buffers():
+            ours = model_results(fused, inputs, read)
+        assert_matches(ours, stock, inputs, dtype, read_stock)
+        return calls
 
     def assert_skips_padding(self, stock, inputs, dtype="float32", fused=None, expected=FUSED * 2):
         fused = patched(stock, skip_padding=True) if fused is None else fused

@@ -16,9 +16,7 @@ from tests.huggingface.support import (
     assert_matches,
     model_inputs,
     model_results,
-    stacked_results,
     stock_model,
-    with_other_tokens,
     zeroed_at_padding,
 )
 from tests.pytorch.support import DEVICE, patched, randomized
@@ -32,7 +30,7 @@ each_family = for_each(**{family: family for family in FAMILIES})
 class FamilyTest(HuggingFaceTest):
     @each_family
     def test_padded(self, family):
-        self.assert_model_matches(stock_model(family), with_other_tokens(model_inputs(family), 8))
+        self.assert_model_matches(stock_model(family), model_inputs(family))
 
     @for_each(**{family: family for family in TEXT_FAMILIES})
     def test_skip_padding(self, family):
@@ -126,10 +124,9 @@ class FamilyTest(HuggingFaceTest):
             stock = stock_model(family, chunk_size_feed_forward=13)
             inputs = model_inputs(family)
             self.assertTrue(inputs["attention_mask"].sum() % 13)
-            batches = with_other_tokens(inputs, 8)
             with use_backend("portable"):
-                ours = stacked_results(patched(stock, skip_padding=True), batches)
-            assert_matches(ours, stock, batches, "float32", zeroed_at_padding)
+                ours = model_results(patched(stock, skip_padding=True), inputs)
+            assert_matches(ours, stock, inputs, "float32", zeroed_at_padding)
 
     def test_ntk_tables_for_remote_gte_equal_the_native_class(self):
         theta, factor, head_size = 20000.0, 8.0, WIDTH // 2

@@ -7,10 +7,9 @@ import transformers
 
 from fusedlayers_torch import patch_model, unpatch_model
 from tests.huggingface.support import FUSED, MINILM, HuggingFaceTest
-from tests.huggingface.texts import PASSAGES
 from tests.pytorch.support import DEVICE
 from tests.support.accuracy import assert_accurate
-from tests.support.environment import ON_GPU, require
+from tests.support.environment import require
 
 SENTENCES = ["Honeybees dance to show where flowers grow.", "Iron rusts."]
 
@@ -19,10 +18,9 @@ class MiniLMTest(HuggingFaceTest):
     def test_output_and_gradients(self):
         stock = transformers.AutoModel.from_pretrained(MINILM, dtype=torch.float32).to(DEVICE).eval()
         tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-        pairs = [SENTENCES, *([passage, SENTENCES[1]] for passage in PASSAGES[:15] if ON_GPU)]
         settings = {"padding": True, "truncation": True, "max_length": 12, "return_tensors": "pt"}
-        batches = [dict(tokenizer(pair, **settings).to(DEVICE)) for pair in pairs]
-        self.assert_skips_padding(stock, batches, expected=FUSED * 6)
+        inputs = dict(tokenizer(SENTENCES, **settings).to(DEVICE))
+        self.assert_skips_padding(stock, inputs, expected=FUSED * 6)
 
     def test_inside_a_sentence_transformer(self):
         require("sentence_transformers")

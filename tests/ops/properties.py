@@ -6,9 +6,10 @@ from tests.ops import ada_norm, mhc
 from tests.ops.cross_entropy import REDUCTIONS, class_weights
 from tests.ops.harness import Draws, OpSuite
 from tests.ops.linear_cross_entropy import linear_formula
+from tests.support.accuracy import NARROWEST_NORM, assert_accurate
 from tests.support.cases import kernel_route
 from tests.support.environment import DTYPES
-from tests.support.properties import assert_accurate_beyond_luck, seeded, sizes, strategies
+from tests.support.properties import seeded, sizes, strategies
 
 
 def one_of(data, *values):
@@ -38,16 +39,12 @@ class OpPropertySuite(OpSuite):
         layouts = {name: one_of(data, "", "stepped", "left", "right") for name in shapes}
         layouts = {name: layout for name, layout in layouts.items() if layout}
         frozen = data.draw(strategies.frozensets(strategies.sampled_from(list(shapes)), max_size=2))
-
-        def measure(seed):
-            draw, given = Draws(seed=seed), dict(more)
-            for name, ((*leading, width), scale, kind) in shapes.items():
-                values = draw(*leading, width * (1 + (name in layouts)), scale=scale, dtype=kind)
-                given[name] = values._replace(trainable=name not in frozen)
-            viewing = (on_views(form, layouts) for form in (function, formula, stock or formula))
-            return self.measure(*viewing, given)[1:]
-
-        assert_accurate_beyond_luck(measure, dtype)
+        draw, given = Draws(), dict(more)
+        for name, ((*leading, width), scale, kind) in shapes.items():
+            values = draw(*leading, width * (1 + (name in layouts)), scale=scale, dtype=kind)
+            given[name] = values._replace(trainable=name not in frozen)
+        viewing = (on_views(form, layouts) for form in (function, formula, stock or formula))
+        assert_accurate(*self.measure(*viewing, given)[1:], dtype)
 
     def loss_options(self, data, classes, rows):
         smoothing, ignore_index = one_of(data, *self.smoothing_and_ignoring)
@@ -71,7 +68,7 @@ class OpPropertySuite(OpSuite):
             one_of(data, *DTYPES),
             *(data.draw(sizes(most)) for most in (7, 40, 300)),
         )
-        full = (samples, tokens, width + 2)  # a narrower norm has a gradient of zero, which is all rounding
+        full = (samples, tokens, width + NARROWEST_NORM - 1)
         shapes = {"x": (full, 2.0, dtype)}
         for name in one_of(data, ("scale", "shift", "gate"), ("scale", "shift")):
             shape = one_of(data, full, full[::2], (samples, 1, full[2]), full[2:])

@@ -14,14 +14,14 @@ from tests.paddlepaddle.support import (
     layer_inputs,
     patched,
     poisoned_buffers,
-    random_tensor,
     results,
     stock_layer,
     stock_results,
 )
+from tests.support.accuracy import assert_accurate
 from tests.support.cases import kernel_route
 from tests.support.environment import ON_GPU
-from tests.support.properties import assert_accurate_beyond_luck, for_random_problems
+from tests.support.properties import for_random_problems
 
 
 def laid_out(x, layout):
@@ -54,10 +54,9 @@ class PropertyTest(PaddleTest):
         if not ON_GPU:  # Paddle has no 16-bit `where` on the CPU
             self.enterContext(mock.patch.object(PADDLE, "fill", fill_in_float32))
 
-    def measure(self, problem, seed):
+    def measure(self, problem):
         case, dtype = problem.case, problem.dtype
         stock, inputs = stock_layer(case, dtype), layer_inputs(case, dtype)
-        inputs["src"] = random_tensor(*inputs["src"].shape, dtype=dtype, seed=10 + seed, trainable=True)
         if case.activation == "relu" and case.bias and case.batch * case.length > 1:
             avoid_relu_kink(stock, inputs)
         for index, (name, parameter) in enumerate(stock.named_parameters()):
@@ -77,7 +76,7 @@ class PropertyTest(PaddleTest):
     @for_random_problems
     def test_a_layer_matches_float64(self, problem):
         with paddle.set_grad_enabled(problem.training):
-            assert_accurate_beyond_luck(lambda seed: self.measure(problem, seed), problem.dtype)
+            assert_accurate(*self.measure(problem), problem.dtype)
 
 
 class OpPropertyTest(OpPropertySuite, PaddleOps):

@@ -1,11 +1,10 @@
 """Settings and random layer configurations, for both frameworks' property tests."""
 
+import math
 import os
 from typing import NamedTuple
 
-import numpy as np
-
-from tests.support.accuracy import assert_accurate
+from tests.support.accuracy import NARROWEST_NORM
 from tests.support.cases import LayerCase
 from tests.support.environment import DTYPES, ON_GPU, require
 from tests.support.seeds import OFFSET
@@ -43,7 +42,7 @@ def problems(draw):
         batch=batch,
         length=draw(sizes(70)),
         heads=heads,
-        head_size=draw(sizes(40)),
+        head_size=max(draw(sizes(40)), math.ceil(NARROWEST_NORM / heads)),
         ffn=draw(sizes(80)),
         activation=one_of("gelu", "relu", "gelu_tanh", "silu"),
         norm_first=one_of(False, True),
@@ -81,18 +80,3 @@ def seeded(strategy, count):
 
 
 for_random_problems = seeded(problems(), 12)
-
-
-def assert_accurate_beyond_luck(measure, dtype):
-    """`measure(seed)` gives our results, the stock ones and float64's, for the input of that seed.
-
-    Over a handful of values, or through a norm of two, the stock error can be small by chance. A miss is
-    therefore judged again by the largest errors over 16 inputs, among them the one that missed.
-    """
-    first = measure(0)
-    try:
-        assert_accurate(*first, dtype)
-    except AssertionError:
-        sides = zip(first, *map(measure, range(1, 16)), strict=True)
-        stacked = [{name: np.stack([found[name] for found in side]) for name in side[0]} for side in sides]
-        assert_accurate(*stacked, dtype)
