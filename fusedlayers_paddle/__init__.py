@@ -1,5 +1,6 @@
 """Fused layers for PaddlePaddle."""
 
+from fusedlayers import __version__ as __version__
 from fusedlayers.adapter.optional_framework import missing_framework
 from fusedlayers_paddle.version import why_paddle_is_unusable
 

@@ -1,5 +1,6 @@
 """Fused layers for PyTorch."""
 
+from fusedlayers import __version__ as __version__
 from fusedlayers.adapter.optional_framework import framework_installed, missing_framework
 
 __all__ = [
