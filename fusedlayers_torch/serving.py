@@ -1,10 +1,9 @@
 """Replays a whole model as a CUDA graph, for batches so small that the host is their limit."""
 
-import gc
 import inspect
+import operator
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fusedlayers import dispatch
-from fusedlayers_torch import bridge
+from fusedlayers_torch import bridge, recording
 
 _SOURCES = ("input_ids", "inputs_embeds", "src")
 _MASKS = ("attention_mask", "src_key_padding_mask")
 _BY_TOKEN = (*_SOURCES, *_MASKS, "token_type_ids", "position_ids")
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 
 class _Bucket(NamedTuple):
@@ -57,22 +57,35 @@ class GraphedEncoder(nn.Module):
         self.lengths = sorted(length for length in lengths if length <= longest)
         attentions = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
         self._src_axis = 0 if attentions and not attentions[0].batch_first else 1
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._recorders: dict[torch.device, recording.Recorder] = {}
         self.reset()
 
     def reset(self) -> None:
-        """Drop the graphs. Needed after a submodule or a setting has changed, but not a weight."""
-        self._buckets: dict[Hashable, _Bucket] = {}
-        self._pool = self._stream = None
-        tables: list[Any] = [
-            table for module in self.model.modules() for table in (module._parameters, module._buffers)
-        ]
-        self._sources = [(table, name) for table in tables for name in table if table[name] is not None]
-        self._held = [table[name].detach() for table, name in self._sources]  # the graphs read this memory
-        self._addresses = self._current_addresses()
+        """Drop the graphs and free their memory. Needed after a submodule or a setting has changed."""
+        with self._lock:
+            self._drop_graphs()
+            tables: list[Any] = [
+                table for module in self.model.modules() for table in (module._parameters, module._buffers)
+            ]
+            self._sources = [(table, name) for table in tables for name in table if table[name] is not None]
+            self._held = [
+                table[name].detach() for table, name in self._sources
+            ]  # the graphs read this memory
+            self._layouts = _layouts(self._held)
 
-    def _current_addresses(self) -> list[int]:
-        return [table[name].data_ptr() for table, name in self._sources]
+    def _drop_graphs(self) -> None:
+        self._buckets: dict[Hashable, _Bucket] = {}
+        self._stream = None
+        self._most_tokens = self._pooled_tokens = 0
+        while self._recorders:
+            self._recorders.popitem()[1].close()
+
+    def _weights_moved(self) -> bool:
+        try:
+            return _layouts([table[name] for table, name in self._sources]) != self._layouts
+        except (KeyError, TypeError):  # one was deleted, or set to None
+            return True
 
     def __reduce__(self) -> Any:
         return _rebuilt, (self.model, self._given_lengths, self.max_batch)
@@ -101,7 +114,7 @@ class GraphedEncoder(nn.Module):
         key = (batch, padded, source.device, autocast, dispatch.named_backends, *layouts, *others.items())
         with self._lock:
             results = self._serve(key, tensors, others, length, padded)
-            if self._current_addresses() != self._addresses:  # checked while the GPU works
+            if self._weights_moved():  # checked while the GPU works
                 self.reset()
                 results = self._serve(key, tensors, others, length, padded)
         return results
@@ -130,13 +143,16 @@ class GraphedEncoder(nn.Module):
         self, key: Hashable, tensors: dict[str, Tensor], others: dict[str, Any], length: int, padded: int
     ) -> Any:
         source = next(iter(tensors.values()))
+        if key not in self._buckets:
+            self._make_room(tensors[self._mask_name].shape[0] * padded)
         if source.is_cuda:  # all graphs share their buffers, so calls on different streams take turns
             stream: Any = torch.cuda.current_stream(source.device)
             if self._stream is not None and self._stream != stream:
                 stream.wait_stream(self._stream)
             self._stream = stream
         if key not in self._buckets:
-            self._buckets[key] = self._new_bucket(tensors, others, length, padded)
+            with recording.one_at_a_time:
+                self._buckets[key] = self._new_bucket(tensors, others, length, padded)
         bucket = self._buckets[key]
         self._fill(bucket.inputs, tensors, length)
         bucket.replay()
@@ -146,6 +162,18 @@ class GraphedEncoder(nn.Module):
                 output = output.narrow(axis, 0, output.shape[axis] - padded + length)
             results.append(output.clone() if isinstance(output, Tensor) else output)
         return pytree.tree_unflatten(results, bucket.structure)
+
+    def _make_room(self, tokens: int) -> None:
+        """Keep the graphs' pool within twice what the largest size needs.
+
+        A size reuses the memory of a larger one that was recorded earlier, but not that of smaller ones.
+        """
+        if self._weights_moved():
+            self.reset()
+        if tokens > self._most_tokens:
+            if self._pooled_tokens > tokens:
+                self._drop_graphs()
+            self._most_tokens, self._pooled_tokens = tokens, self._pooled_tokens + tokens
 
     def _fill(self, inputs: dict[str, Tensor], tensors: dict[str, Tensor], length: int) -> None:
         for name, tensor in tensors.items():
@@ -192,26 +220,14 @@ class GraphedEncoder(nn.Module):
         )
         with torch.cuda.device(device), autocast:
             call()  # compiles and loads the kernels
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            with (
-                _no_collection(),
-                torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
-            ):
-                outputs = call()
-        self._pool = graph.pool()  # type: ignore[assignment]
-        return graph.replay, outputs
+            if device not in self._recorders:
+                self._recorders[device] = recording.Recorder(device)
+            return self._recorders[device].record(call)
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """If the garbage collector freed another CUDA graph, that would spoil the recording."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _layouts(tensors: list[Tensor]) -> list[list[Any]]:
+    """All that a graph fixes of each tensor."""
+    return [list(map(read, tensors)) for read in (Tensor.data_ptr, Tensor.stride, _SHAPE_AND_DTYPE)]
 
 
 def _can_record(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """`GraphedEncoder` around the stock stack. Without a GPU, the graph is a stand-in."""
 
 import copy
+import pickle
 import threading
 
 import torch
@@ -74,6 +75,45 @@ class ServingTest(TorchTest):
             model.layers[1].linear2.bias = nn.Parameter(model.layers[1].linear2.bias * 3)
         self.assert_serves(source(1, 5))
         self.assertEqual(self.recordings.call_count, 2)
+
+    def test_a_weight_that_changes_only_its_strides_is_followed(self):
+        self.assert_serves(source(1, 5))
+        for model in (self.stock, self.served.model):
+            weight = model.layers[0].self_attn.out_proj.weight
+            weight.data = weight.data.t()
+        self.assert_serves(source(1, 5))
+        self.assertEqual(self.recordings.call_count, 2)
+
+    def test_weights_that_change_only_their_shapes_are_followed(self):
+        self.assert_serves(source(1, 5))
+        for model in (self.stock, self.served.model):
+            up, down = model.layers[0].linear1, model.layers[0].linear2
+            kept = up.out_features // 2
+            up.weight.data, up.bias.data = up.weight.data[:kept], up.bias.data[:kept]
+            down.weight.data = down.weight.data[:, :kept]
+        self.assert_serves(source(1, 5))
+        self.assertEqual(self.recordings.call_count, 2)
+
+    def test_a_bias_that_is_removed_is_followed(self):
+        self.assert_serves(source(1, 5))
+        for model in (self.stock, self.served.model):
+            model.layers[0].linear2.bias = None
+        self.assert_serves(source(1, 5))
+        self.assertEqual(self.recordings.call_count, 2)
+
+    @for_each(falling=((4, 3, 2, 1), 4), rising=((1, 2, 3, 4), 7))
+    def test_graphs_are_dropped_only_when_sizes_are(self, case):
+        batches, recordings = case
+        self.served = GraphedEncoder(self.served.model, lengths=(8,))
+        for batch in 3 * batches:
+            self.assert_serves(source(batch, 5))
+        self.assertEqual(self.recordings.call_count, recordings)
+
+    def test_a_pickle(self):
+        self.assert_serves(source(1, 5))
+        self.served = pickle.loads(pickle.dumps(self.served))
+        self.assertEqual((self.served.lengths, self.served.max_batch), ([8, 16], 2))
+        self.assert_serves(source(1, 5))
 
     def test_inference_mode_then_not_and_a_copy(self):
         with torch.inference_mode():
