@@ -1,72 +1,175 @@
 """Times fusedlayers and its peers in one run, and writes results.json and chart.png."""
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
+import signal
 import sys
+import tempfile
+import time
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks import measure, report, timing
+from benchmarks import chart, job_tasks, measure, report, timing, workers
+from benchmarks.job_variants import FUSED, VARIANTS, Options
 from benchmarks.op_workloads import OP_CELLS
 from benchmarks.sweep import SWEEP_CELLS
-from benchmarks.workloads import CELLS, DTYPE
+from benchmarks.workloads import CELLS, DTYPE, Cell
+
+_PACKAGES = ("torch", "triton", "transformers", "sentence_transformers", "liger_kernel", "tilelang")
+_STARTED = time.monotonic()
+
+
+def _variants(text: str) -> list[str]:
+    if unknown := set(text.split(",")).difference(VARIANTS):
+        raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not among {', '.join(VARIANTS)}")
+    return text.split(",")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add(
+        "words",
+        nargs="*",
+        help="run only what has all of these words in its name; a,b means a or b. "
+        "The kinds are job, app, cold, layer, op and sweep",
+    )
+    add("--output", type=Path, help="folder to write to (default: benchmarks/results)")
+    add("--jobs", type=int, help="processes that compile at once; each holds GPU memory")
+    add("--variants", type=_variants, help=f"time only these, of {','.join(VARIANTS)}")
+    add(
+        "--profile", action="store_true", help="write our jobs' top kernels and host functions to profile.txt"
+    )
+    add(
+        "--deadline",
+        type=float,
+        default=400,
+        help="seconds that a process may take to compile (default: 400)",
+    )
+    add("--tiny", action="store_true", help="try job, app and cold on tiny models; this needs no GPU")
+    return parser
+
+
+def _say(name: str, news: str) -> None:
+    print(f"[{time.monotonic() - _STARTED:4.0f} s] {name}: {news}", file=sys.stderr, flush=True)
+
+
+def _save(results: dict[str, Any], folder: Path) -> None:
+    """Whole or not at all, since the run may be cut off."""
+    draft = folder / "results.tmp"
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(folder / "results.json")
+
+
+def _processes_that_fit(device: str) -> int:
+    if device == "cpu":
+        return workers.cores()
+    gibibytes = torch.cuda.get_device_properties().total_memory // 2**30
+    return max(1, min(2 * workers.cores(), (gibibytes - 16) // 4))
+
+
+def _run_models(tasks: list[workers.Task], parallel: int, arguments: Any, results: dict[str, Any]) -> bool:
+    """Whether all went well. Cold starts come last, since they take longest to measure."""
+    passed, profiles = True, []
+    cold = [task for task in tasks if task.name.startswith("cold ")]
+    for group in ([task for task in tasks if task not in cold], cold):
+        for task, figures in workers.run(group, parallel, arguments.deadline):
+            name = f"{task.name}, {task.variant}"
+            for key in ("host_profile", "gpu_profile"):
+                if key in figures:
+                    profiles.append(f"{name}\n{figures.pop(key)}\n")
+                    (arguments.output / "profile.txt").write_text("\n".join(profiles))
+            results["models"].setdefault(task.name, {}).setdefault(task.variant, {}).update(figures)
+            _save(results, arguments.output)
+            passed &= "error" not in figures
+            if figures.keys() & {"error", "prepared_seconds", "ms", "first_seconds"}:
+                _say(
+                    name,
+                    json.dumps(json.loads(json.dumps(figures), parse_float=lambda x: round(float(x), 2))),
+                )
+    print("\n".join(profiles))
+    return passed
+
+
+def _run_cells(cells: list[measure.AnyCell], arguments: Any, results: dict[str, Any]) -> bool:
+    parallel, passed = arguments.jobs or 1, True
+    limits = timing.limits(DTYPE)
+    results |= {"peak_tflops": limits.flops / 1e12, "peak_terabytes": limits.bytes_per_second / 1e12}
+    results["add_microseconds"] = timing.add_microseconds("cuda")
+    torch.cuda.empty_cache()
+    tasks = [
+        workers.Task(cell.name, FUSED, functools.partial(measure.measure, cell, arguments.variants, limits))
+        for cell in cells
+    ]
+    for task, figures in workers.run(tasks, parallel, arguments.deadline):
+        if "error" in figures:
+            passed = False
+            _say(task.name, f"FAILED: {figures['error']}")
+        elif "cell" in figures:
+            results["cells"].append(figures)
+            _save(results, arguments.output)
+            _say(
+                task.name,
+                f"{figures['ratio']:.2f}x {figures['fastest_peer']}" if figures["ratio"] else "done",
+            )
+    return passed
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "words", nargs="*", help="run only the cells with all of these words in their names; a,b means a or b"
-    )
-    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="folder to write to")
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="cells that compile at once; each holds GPU memory"
-    )
+    parser = _parser()
     arguments = parser.parse_args()
-    wanted = [set(words.split(",")) for words in arguments.words]
-    every_cell: list[measure.AnyCell] = [*CELLS, *OP_CELLS, *SWEEP_CELLS]
-    cells = [cell for cell in every_cell if all(words & set(cell.name.split()) for words in wanted)]
-    if not cells:
-        parser.error(
-            f"no cell has all of those words. The cells are: {', '.join(cell.name for cell in every_cell)}"
-        )
-    if not torch.cuda.is_available():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # A compilation is mostly one thread of Python, with bursts of kernels: several can share the cores.
+    threads = max(1, workers.cores() // 4)
+    options = Options(device, 0.02 if arguments.tiny else timing.SECONDS, arguments.profile, threads)
+
+    def is_wanted(name: str) -> bool:
+        return all(set(words.split(",")) & set(name.split()) for words in arguments.words)
+
+    every_cell: list[measure.AnyCell] = [] if arguments.tiny else [*CELLS, *OP_CELLS, *SWEEP_CELLS]
+    every_task = job_tasks.tasks(arguments.variants, options, arguments.tiny)
+    cells = [cell for cell in every_cell if is_wanted("layer " * isinstance(cell, Cell) + cell.name)]
+    tasks = [task for task in every_task if is_wanted(task.name)]
+    if not cells and not tasks:
+        names = dict.fromkeys([task.name for task in every_task] + [cell.name for cell in every_cell])
+        parser.error(f"no cell has all of those words. The cells are: {', '.join(names)}")
+    if device == "cpu" and not arguments.tiny:
         parser.exit(
             1, "The benchmark needs a GPU. `python -m fusedlayers_torch` checks the kernels without one.\n"
         )
-    if arguments.jobs < 1:
+    if arguments.jobs is not None and arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
-    if arguments.jobs > 1:
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each job starts a pool of its own
+    if arguments.deadline <= 0:
+        parser.error("--deadline must be positive")
+    if (arguments.jobs or 1) > 1:
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each cell starts a pool of its own
+    arguments.output = arguments.output or Path(
+        tempfile.mkdtemp() if arguments.tiny else "benchmarks/results"
+    )
     arguments.output.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers are stopped
 
-    limits = timing.limits(DTYPE)
-    torch.cuda.empty_cache()
-    optional = [name for name in ("liger_kernel", "tilelang") if importlib.util.find_spec(name)]
-    measured: list[dict] = []
-    results: dict = {"card": torch.cuda.get_device_name(), "cells": measured}
-    results |= {"peak_tflops": limits.flops / 1e12, "peak_terabytes": limits.bytes_per_second / 1e12}
-    results |= {package: version(package) for package in ("torch", "triton", *optional)}
-    print(f"Compiling and timing {len(cells)} cells, {arguments.jobs} at a time", file=sys.stderr)
-    for number, (cell, result) in enumerate(
-        zip(cells, measure.measure(cells, arguments.jobs, limits), strict=True), 1
-    ):
-        outcome = f"{result['ratio']:.2f}x {result['fastest_peer']}" if result else "FAILED"
-        print(f"[{number}/{len(cells)}] {cell.name}: {outcome}", file=sys.stderr)
-        measured += [result] if result else []
-        (arguments.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    results: dict[str, Any] = {"card": card + ", tiny models" * arguments.tiny, "models": {}, "cells": []}
+    results |= {package: version(package) for package in _PACKAGES if importlib.util.find_spec(package)}
+    _say("starting", f"{len(tasks)} runs of models and {len(cells)} cells, into {arguments.output}")
+    passed = not tasks or _run_models(
+        tasks, arguments.jobs or _processes_that_fit(device), arguments, results
+    )
+    passed &= not cells or _run_cells(cells, arguments, results)
 
-    print("\n{card}, torch {torch}, Triton {triton}".format(**results))
-    print("Limits: {peak_tflops:.0f} TFLOP/s, {peak_terabytes:.2f} TB/s\n".format(**results))
     print(report.tables(results))
     if importlib.util.find_spec("matplotlib"):
-        report.draw_chart(results, arguments.output / "chart.png")
+        chart.draw_chart(results, arguments.output / "chart.png")
     else:
         print("\nNo chart was drawn: pip install matplotlib")
-    sys.exit(len(measured) < len(cells))
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
-"""Checks and times cells, one at a time."""
+"""Checks and times a cell: one layer, one op, or one setting of the sweep."""
 
-import multiprocessing
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -14,9 +12,10 @@ from benchmarks.workloads import OURS, Cell, Variant, Workload
 from fusedlayers import trace, use_backend
 
 AnyCell = Cell | OpCell | SweepCell
+AnyWorkload = Workload | OpWorkload | SweepWorkload
 
 
-def _check(workload: Workload | OpWorkload | SweepWorkload) -> None:
+def _check(workload: AnyWorkload) -> None:
     """Each result must be about as near the reference as eager's: in training, dropout sets that distance."""
 
     def results(variant: Variant) -> list[torch.Tensor]:
@@ -41,8 +40,17 @@ def _check(workload: Workload | OpWorkload | SweepWorkload) -> None:
             )
 
 
-def _times(workload: Workload | OpWorkload) -> dict[str, dict[str, float]]:
-    variants = workload.variants
+def _timed(workload: AnyWorkload, peers: Collection[str] | None) -> dict[str, Variant]:
+    """Ours, and those of `peers` that the cell has; None means all."""
+    return {
+        name: variant
+        for name, variant in workload.variants.items()
+        if name == OURS or peers is None or name in peers
+    }
+
+
+def _times(workload: Workload | OpWorkload, peers: Collection[str] | None) -> dict[str, dict[str, float]]:
+    variants = _timed(workload, peers)
     if isinstance(workload, Workload):
         workload.forget_graphs()  # a replay leaves no trace
     with trace() as calls:
@@ -52,66 +60,59 @@ def _times(workload: Workload | OpWorkload) -> dict[str, dict[str, float]]:
     if isinstance(workload, OpWorkload):
         workload.restore_inputs()
     _check(workload)
-    if isinstance(workload, Workload):
-        workload.start_varying()
     capturable = {name: variant for name, variant in variants.items() if variant.capturable}
     return {"wall": timing.wall_times(variants), "gpu": timing.gpu_times(capturable)}
 
 
-def _measure_encoder(workload: Workload, limits: timing.Limits) -> dict[str, Any]:
+def _against_peers(name: str, times: dict[str, dict[str, float]]) -> dict[str, Any]:
+    """A peer is compared in GPU time if it can be captured, and otherwise wall against wall."""
+    clocks = {peer: "gpu" if peer in times.get("gpu", ()) else "wall" for peer in times["wall"]}
+    ratios = [
+        (times[clock][peer] / times[clock][OURS], peer)
+        for peer, clock in clocks.items()
+        if peer not in (OURS, ON_TILELANG)
+    ]
+    ratio, peer = min(ratios) if ratios else (None, None)
+    clock = clocks[peer or OURS]
+    return {"cell": name, "clock": clock, "microseconds": times, "fastest_peer": peer, "ratio": ratio}
+
+
+def _measure_encoder(
+    workload: Workload, limits: timing.Limits, peers: Collection[str] | None = None
+) -> dict[str, Any]:
     cell = workload.cell
     kept = {
-        name: variant.kept_bytes() / 2**20 for name, variant in workload.variants.items() if cell.training
+        name: variant.kept_bytes() / 2**20
+        for name, variant in _timed(workload, peers).items()
+        if cell.training
     }
-    times = _times(workload)
-    deciding = times[cell.clock]
-    peer = min((name for name in deciding if name != OURS), key=deciding.__getitem__)
-    return {
-        "cell": cell.name,
-        "clock": cell.clock,
-        "microseconds": times,
-        "fastest_peer": peer,
-        "ratio": deciding[peer] / deciding[OURS],
-        "share_of_limit": cell.flops / limits.flops / (deciding[OURS] * 1e-6),
-        "kept_mib": kept,
-    }
+    times = _times(workload, peers)
+    seconds = 1e-6 * (times["gpu"] or times["wall"])[OURS]
+    share = cell.flops / limits.flops / seconds
+    return _against_peers(cell.name, times) | {"share_of_limit": share, "kept_mib": kept}
 
 
-def _measure_op(workload: OpWorkload, limits: timing.Limits) -> dict[str, Any]:
-    """A peer is compared in GPU time if it can be captured, and otherwise wall against wall."""
+def _measure_op(
+    workload: OpWorkload, limits: timing.Limits, peers: Collection[str] | None = None
+) -> dict[str, Any]:
     cell, problem = workload.cell, workload.problem
-    peak = {name: variant.peak_bytes() / 2**20 for name, variant in workload.variants.items()}
-    times = _times(workload)
-    clocks = {
-        name: "gpu" if name in times["gpu"] else "wall" for name in peak if name not in (OURS, ON_TILELANG)
-    }
-    ratio, peer = min((times[clock][name] / times[clock][OURS], name) for name, clock in clocks.items())
+    peak = {name: variant.peak_bytes() / 2**20 for name, variant in _timed(workload, peers).items()}
+    times = _times(workload, peers)
     floor = max(
         problem.floor_flops / limits.flops, problem.floor_bytes[cell.training] / limits.bytes_per_second
     )
-    return {
-        "cell": cell.name,
-        "clock": clocks[peer],
-        "microseconds": times,
-        "fastest_peer": peer,
-        "ratio": ratio,
-        "share_of_limit": floor / (times["gpu"][OURS] * 1e-6),
-        "peak_mib": peak,
-    }
+    share = floor / (times["gpu"][OURS] * 1e-6)
+    return _against_peers(cell.name, times) | {"share_of_limit": share, "peak_mib": peak}
 
 
-def _measure_sweep(workload: SweepWorkload, limits: timing.Limits) -> dict[str, Any]:
+def _measure_sweep(
+    workload: SweepWorkload, limits: timing.Limits, peers: Collection[str] | None = None
+) -> dict[str, Any]:
     with trace() as calls:
         workload.variants[OURS]()
     _check(workload)
-    times = timing.wall_times(workload.variants, 0.03)
-    return {
-        "cell": workload.cell.name,
-        "microseconds": {"wall": times},
-        "fastest_peer": "eager",
-        "ratio": times["eager"] / times[OURS],
-        "back_ends": sorted({call.backend for call in calls}),
-    }
+    times = {"wall": timing.wall_times(_timed(workload, peers))}
+    return _against_peers(workload.cell.name, times) | {"back_ends": sorted({call.backend for call in calls})}
 
 
 _KINDS: dict[type, tuple[Any, Any, str]] = {
@@ -121,40 +122,16 @@ _KINDS: dict[type, tuple[Any, Any, str]] = {
 }
 
 
-def _serve(cell: AnyCell, parent: Connection) -> None:
+def measure(cell: AnyCell, peers: Collection[str] | None, limits: timing.Limits) -> Iterator[dict[str, Any]]:
+    """A task for `workers.run`."""
     make_workload, measure_it, backend = _KINDS[type(cell)]
     workload = make_workload(cell)
+    workload.variants = _timed(
+        workload, None if peers is None else [*peers, "eager"]
+    )  # the check needs eager
     with use_backend(backend):
         for variant in workload.variants.values():
             variant()
             torch.cuda.empty_cache()
-        parent.send("compiled")
-        parent.send(measure_it(workload, parent.recv()))
-
-
-def measure(cells: Sequence[AnyCell], jobs: int, limits: timing.Limits) -> Iterator[dict[str, Any] | None]:
-    """Each cell's result, or None if it failed. `jobs` processes compile together, then time in turn."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "fusedlayers.backends.triton.backend", "torch._dynamo"])
-    for first in range(0, len(cells), jobs):
-        workers = []
-        for cell in cells[first : first + jobs]:
-            ours, theirs = context.Pipe()
-            workers.append((ours, context.Process(target=_serve, args=(cell, theirs))))
-            workers[-1][1].start()
-            theirs.close()
-        ready = [_receive(connection) for connection, _ in workers]
-        for compiled, (connection, process) in zip(ready, workers, strict=True):
-            if compiled:
-                connection.send(limits)
-            result = _receive(connection)
-            process.kill()  # its clean-up would otherwise run beside the next cell's timing
-            process.join()
-            yield result
-
-
-def _receive(connection: Connection) -> Any:
-    try:
-        return connection.recv()
-    except EOFError:  # the process has printed its error
-        return None
+        yield {}
+        yield measure_it(workload, limits, peers)

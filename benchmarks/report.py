@@ -1,23 +1,31 @@
-"""Turns the benchmark's results into a Markdown table and a chart."""
+"""Turns the benchmark's results into Markdown, for the docs and for the README."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
+from benchmarks import job_report
+from benchmarks.markdown import markdown
+from benchmarks.op_workloads import ON_TILELANG
 from benchmarks.workloads import OURS
 
 _LARGE_SHAPES = ("base", "large", "long")
+_PACKAGES = {
+    "torch": "torch",
+    "triton": "Triton",
+    "transformers": "transformers",
+    "sentence_transformers": "sentence-transformers",
+    "liger_kernel": "Liger-Kernel",
+    "tilelang": "TileLang",
+}
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+def _number(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
 
 
 def _both_clocks(cell: dict[str, Any], name: str) -> str:
     times = [cell["microseconds"][clock].get(name) for clock in ("gpu", "wall")]
-    return " / ".join("-" if time is None else f"{time:.0f}" for time in times) if any(times) else ""
+    return " / ".join(_number(time, 0) for time in times) if any(times) else ""
 
 
 def _times_table(cells: list[dict[str, Any]]) -> str:
@@ -27,7 +35,7 @@ def _times_table(cells: list[dict[str, Any]]) -> str:
             cell["cell"],
             *(_both_clocks(cell, name) for name in names),
             cell["clock"],
-            f"{cell['ratio']:.2f}",
+            _number(cell["ratio"]),
             f"{cell['share_of_limit']:.0%}",
         ]
         for cell in cells
@@ -54,39 +62,79 @@ def _sweep_table(cells: list[dict[str, Any]]) -> str:
         times, column = cell["microseconds"]["wall"], 1 if mode == "training" else 3
         note = "" if cell["back_ends"] == ["triton"] else f" ({', '.join(cell['back_ends'])})"
         rows.setdefault(setting, [setting, "", "", "", ""])[column : column + 2] = (
-            f"{times[OURS]:.0f} / {times['eager']:.0f}",
-            f"{cell['ratio']:.2f}{note}",
+            f"{times[OURS]:.0f} / {_number(times.get('eager'), 0)}",
+            _number(cell["ratio"]) + note,
         )
     header = ["sweep, wall", "training, ours / eager", "ratio", "inference, ours / eager", "ratio"]
     return markdown(header, list(rows.values()))
 
 
+def gpu_ratios(results: dict[str, Any]) -> dict[str, tuple[float, str]]:
+    """For each cell with peers that ran as CUDA graphs: our speed relative to the fastest, and its name."""
+    found = {}
+    for cell in results["cells"]:
+        times = cell["microseconds"].get("gpu", {})
+        if peers := [name for name in times if name not in (OURS, ON_TILELANG)]:
+            peer = min(peers, key=times.__getitem__)
+            found[cell["cell"]] = (times[peer] / times[OURS], peer)
+    return found
+
+
+def _layer_means(results: dict[str, Any]) -> list[str]:
+    ratios = gpu_ratios(results)
+
+    def mean(group: str) -> float | None:
+        names = [f"{shape} {group}" for shape in _LARGE_SHAPES]
+        return (
+            statistics.geometric_mean(ratios[name][0] for name in names)
+            if ratios.keys() >= set(names)
+            else None
+        )
+
+    means = {
+        batch: [mean(f"{batch} {mode}") for mode in ("training", "inference")]
+        for batch in ("dense", "padded")
+    }
+    rows = [[batch, *map(_number, pair)] for batch, pair in means.items() if any(pair)]
+    header = ["one layer, ratio in GPU time, mean of three large shapes", "training", "inference"]
+    return [markdown(header, rows)] if rows else []
+
+
+def _machine(results: dict[str, Any]) -> list[str]:
+    versions = [f"{name} {results[package]}" for package, name in _PACKAGES.items() if package in results]
+    return [f"{results['card']}, with {', '.join(versions)}."] if "card" in results else []
+
+
+def _limits(results: dict[str, Any]) -> str:
+    text = "Microseconds, GPU / wall."
+    if "peak_tflops" in results:
+        text += " The limits were {peak_tflops:.0f} TFLOP/s and {peak_terabytes:.2f} TB/s.".format(**results)
+    if "add_microseconds" in results:
+        text += " `x + x` cost the host {add_microseconds:.0f} µs.".format(**results)
+    return text
+
+
+def headline(results: dict[str, Any]) -> str:
+    """Only ratios that a slow host cannot raise above those to a CUDA graph."""
+    return "\n\n".join(job_report.headline(results) + _layer_means(results))
+
+
 def tables(results: dict[str, Any]) -> str:
     cells = [cell for cell in results["cells"] if "kept_mib" in cell]
     op_cells = [cell for cell in results["cells"] if "peak_mib" in cell]
-    parts = ["Microseconds, GPU / wall:", *(_times_table(group) for group in (cells, op_cells) if group)]
-
-    groups: dict[str, list[float]] = {}
-    for cell in cells:
-        shape, group = cell["cell"].split(" ", 1)
-        if shape in _LARGE_SHAPES:
-            groups.setdefault(group, []).append(cell["ratio"])
-    means = [
-        [group, f"{statistics.geometric_mean(ratios):.2f}"]
-        for group, ratios in groups.items()
-        if len(ratios) == len(_LARGE_SHAPES)
-    ]
-    if means:
-        parts.append(markdown(["geometric mean of base, large and long", "ratio"], means))
+    parts = _machine(results) + job_report.tables(results)
+    if results["cells"]:
+        parts += [_limits(results), *(_times_table(group) for group in (cells, op_cells) if group)]
+    parts += _layer_means(results)
 
     memory = [
         [
             cell["cell"],
-            *(f"{kept[name]:.0f}" for name in (OURS, "eager", "compiled")),
+            *(_number(kept.get(name), 0) for name in (OURS, "eager", "compiled")),
             f"{kept[OURS] / kept['eager']:.2f}",
         ]
         for cell in cells
-        if (kept := cell["kept_mib"])
+        if "eager" in (kept := cell["kept_mib"])
     ]
     if memory:
         parts.append(markdown(["MiB kept for backward", OURS, "eager", "compiled", "share of eager"], memory))
@@ -95,22 +143,3 @@ def tables(results: dict[str, Any]) -> str:
     if sweep_cells := [cell for cell in results["cells"] if "back_ends" in cell]:
         parts.append(_sweep_table(sweep_cells))
     return "\n\n".join(parts)
-
-
-def draw_chart(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    cells = [cell for cell in results["cells"] if "back_ends" not in cell][::-1] or results["cells"][::-1]
-    figure = Figure(figsize=(7, 1.2 + 0.28 * len(cells)), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{cell['cell']} (vs {cell['fastest_peer']})" for cell in cells]
-    colours = ["#2a6fb0" if "training" in cell["cell"] else "#e08a1e" for cell in cells]
-    axes.bar_label(
-        axes.barh(labels, [cell["ratio"] for cell in cells], color=colours), fmt="%.2fx", padding=3
-    )
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.margins(x=0.1, y=0.01)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("speed relative to the fastest peer")
-    figure.suptitle(f"{results['card']}, bf16, torch {results['torch']}", fontsize=11)
-    figure.savefig(path, dpi=130)

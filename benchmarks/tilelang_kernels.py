@@ -10,7 +10,8 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import report, timing
+from benchmarks import timing
+from benchmarks.markdown import markdown
 from benchmarks.op_workloads import ON_TILELANG, OP_CELLS, OpWorkload
 from benchmarks.workloads import DTYPE, Variant
 from fusedlayers.backends.tilelang.launch import Kernel
@@ -76,7 +77,7 @@ def main() -> None:
         if small:
             rows.append([cell.label, f"{len(small)} small", "", f"{sum(small):.1f}", ""])
     print(f"{torch.cuda.get_device_name()}, copy at {bandwidth / 1e12:.2f} TB/s\n")
-    print(report.markdown(["op", "kernel", "MB", "µs", "of copy"], rows))
+    print(markdown(["op", "kernel", "MB", "µs", "of copy"], rows))
 
 
 if __name__ == "__main__":

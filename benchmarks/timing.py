@@ -1,6 +1,5 @@
-"""The two clocks, and the hardware's measured limits."""
+"""The two clocks, and the measured limits of the GPU and the host."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -8,24 +7,38 @@ from typing import NamedTuple
 import torch
 
 Step = Callable[[], object]
-_ROUNDS = 7
+SECONDS = 0.5  # shorter bursts stay under the card's power limit, and so run faster than real work
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def _seconds(step: Step, calls: int) -> float:
     step()  # refills the caches that the previous variant emptied
-    torch.cuda.synchronize()
+    synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         step()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / calls
 
 
-def wall_times(steps: Mapping[str, Step], round_seconds: float = 0.07) -> dict[str, float]:
-    """Median microseconds of a call between two synchronisations, with the variants interleaved."""
-    calls = {name: max(3, round(round_seconds / _seconds(step, 3))) for name, step in steps.items()}
-    rounds = [{name: _seconds(step, calls[name]) for name, step in steps.items()} for _ in range(_ROUNDS)]
-    return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in steps}
+def _sustained_seconds(step: Step) -> float:
+    """Of a call, over at least `SECONDS` that follow as long a warm-up."""
+    calls, warm = 3, 0.0
+    while True:
+        seconds = _seconds(step, calls)
+        if warm >= SECONDS and calls * seconds >= SECONDS:
+            return seconds
+        warm += calls * seconds
+        calls = max(3, round(1.1 * SECONDS / seconds))
+
+
+def wall_times(steps: Mapping[str, Step]) -> dict[str, float]:
+    """Microseconds of a call in a sustained run between two synchronisations, one variant after another."""
+    return {name: 1e6 * _sustained_seconds(step) for name, step in steps.items()}
 
 
 def _captured(step: Step) -> Step:
@@ -40,7 +53,7 @@ def _captured(step: Step) -> Step:
 
 def gpu_times(steps: Mapping[str, Step]) -> dict[str, float]:
     """As `wall_times`, for replays of a CUDA graph, which leave the host out."""
-    return wall_times({name: _captured(step) for name, step in steps.items()}, 0.02)
+    return wall_times({name: _captured(step) for name, step in steps.items()})
 
 
 class Limits(NamedTuple):
@@ -50,6 +63,12 @@ class Limits(NamedTuple):
 
 def _least_seconds(step: Step) -> float:
     return min(_seconds(step, 3) for _ in range(5))
+
+
+def add_microseconds(device: str) -> float:
+    """The host's cost of `x + x`, by which the speeds of hosts can be compared."""
+    x = torch.ones(8, device=device)
+    return 1e6 * min(_seconds(lambda: x + x, 300) for _ in range(3))
 
 
 def limits(dtype: torch.dtype) -> Limits:

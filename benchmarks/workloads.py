@@ -2,8 +2,7 @@
 
 import copy
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +28,6 @@ SHAPES = {
     "large": Shape(16, 1024, 1024, 16, 4096),
     "long": Shape(4, 4096, 1024, 16, 4096),
     "small": Shape(8, 128, 256, 4, 1024),
-    "BERT-base": Shape(32, 512, 768, 12, 3072, layers=12),
-    "BERT-varying": Shape(32, 512, 768, 12, 3072, layers=12),  # with other lengths at each call
     "BERT-serving": Shape(1, 128, 768, 12, 3072, layers=12),  # from CUDA graphs
 }
 
@@ -44,11 +41,6 @@ class Cell(NamedTuple):
     def name(self) -> str:
         batch, mode = "padded" if self.padded else "dense", "training" if self.training else "inference"
         return f"{self.shape} {batch} {mode}"
-
-    @property
-    def clock(self) -> str:
-        """The clock that decides this cell: the host's share matters in small calls and in packing."""
-        return "wall" if self.padded or self.shape in ("small", "BERT-serving") else "gpu"
 
     @property
     def lengths(self) -> list[int]:
@@ -69,8 +61,8 @@ CELLS = [
     Cell(shape, training, padded)
     for padded in (False, True)
     for training in (True, False)
-    for shape in ("base", "large", "long", "small", *["BERT-base"] * padded)
-] + [Cell("BERT-varying", True, True), Cell("BERT-serving", False, False)]
+    for shape in ("base", "large", "long", "small")
+] + [Cell("BERT-serving", False, False)]
 
 
 class Variant:
@@ -118,7 +110,7 @@ class Workload:
     def __init__(self, cell: Cell, device: str = "cuda") -> None:
         torch.manual_seed(0)
         torch.compiler.reset()
-        self.cell, self.is_bert = cell, cell.shape.startswith("BERT")
+        self.cell, self.is_bert = cell, cell.shape == "BERT-serving"
         batch, length, width, heads, ffn, _ = SHAPES[cell.shape]
         with torch.device(device):
             self.real = torch.arange(length) < torch.tensor(cell.lengths)[:, None]
@@ -139,11 +131,9 @@ class Workload:
                 self.x = torch.randn(batch, length, width, dtype=DTYPE)
 
         eager, fused = (copy.deepcopy(stock).train(cell.training) for _ in range(2))
-        serving = cell.shape == "BERT-serving"
-        patch_model(fused, skip_padding=cell.padded or serving)
-        self.graphed = GraphedEncoder(fused) if serving else None
-        self.masks: Iterator[Tensor] = itertools.repeat(self.real.long())
-        compiled = torch.compile(stock, dynamic=False, mode="reduce-overhead" if serving else None)
+        patch_model(fused, skip_padding=cell.padded or self.is_bert)
+        self.graphed = GraphedEncoder(fused) if self.is_bert else None
+        compiled = torch.compile(stock, dynamic=False, mode="reduce-overhead" if self.is_bert else None)
         self.variants = {
             OURS: self._variant(fused, self.graphed or fused),
             "eager": self._variant(eager, eager),
@@ -159,23 +149,11 @@ class Workload:
         if self.graphed:
             self.graphed.reset()
 
-    def start_varying(self) -> None:
-        """In the cell that varies them, draw 500 batches of lengths, and let ours see 100 before timing."""
-        if self.cell.shape == "BERT-varying":
-            batch, length = self.real.shape
-            lengths = torch.randint(length // 8, length + 1, (500, batch, 1), device=self.x.device)
-            self.masks = itertools.cycle(
-                (torch.arange(length, device=self.x.device) < lengths).long().unbind()
-            )
-            for _ in range(100):
-                self.variants[OURS]()
-
     def _variant(self, model: nn.Module, call: Callable[..., Any], dtype: torch.dtype = DTYPE) -> Variant:
         upstream = self.upstream.to(dtype) if self.cell.training else None
         if self.is_bert:
-            return Variant(
-                model, lambda ids: call(ids, attention_mask=next(self.masks))[0], self.x, upstream, False
-            )
+            mask = self.real.long()
+            return Variant(model, lambda ids: call(ids, attention_mask=mask)[0], self.x, upstream, False)
         padding = ~self.real if self.cell.padded else None
         x = self.x.to(dtype, copy=True).requires_grad_(self.cell.training)
         capturable = not isinstance(model, nn.TransformerEncoder)

@@ -1,0 +1,34 @@
+"""Draws the ratios that do not depend on the host's speed: whole jobs first, then layers and ops."""
+
+from pathlib import Path
+from typing import Any
+
+from benchmarks import job_report, report
+
+
+def draw_chart(results: dict[str, Any], path: Path) -> None:
+    """Draws nothing if the results hold no such ratio."""
+    from matplotlib.figure import Figure
+
+    groups = {
+        "whole jobs, in wall time": job_report.ratios(results),
+        "one layer or op, in GPU time": report.gpu_ratios(results),
+    }
+    sizes = [2 + len(ratios) for ratios in groups.values() if ratios]
+    if not sizes:
+        return
+    figure = Figure(figsize=(7.5, 0.9 + 0.25 * sum(sizes)), layout="constrained")
+    panels = figure.subplots(len(sizes), squeeze=False, height_ratios=sizes)[:, 0]
+    for axes, title in zip(panels, filter(groups.get, groups), strict=True):
+        names, (speeds, peers) = list(groups[title]), zip(*groups[title].values(), strict=True)
+        labels = [f"{name} (vs {peer})" for name, peer in zip(names, peers, strict=True)]
+        colours = ["#2a6fb0" if "training" in name or "tuning" in name else "#e08a1e" for name in names]
+        axes.bar_label(axes.barh(labels, speeds, color=colours), fmt="%.2fx", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.margins(x=0.12, y=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(title, fontsize=10, loc="left")
+    panels[-1].set_xlabel("speed relative to the fastest peer")
+    figure.suptitle(f"{results['card']}, torch {results['torch']}", fontsize=11)
+    figure.savefig(path, dpi=130)

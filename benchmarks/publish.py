@@ -1,0 +1,48 @@
+"""Joins runs' results, and rewrites benchmarks/results and the tables in README.md and docs/benchmarks.md."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import chart, report
+
+_ROOT = Path(__file__).resolve().parents[1]
+_TABLES = re.compile(r"(?<=<!-- results -->\n).*?(?=<!-- end of results -->)", re.DOTALL)
+
+
+def joined(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A later run replaces a job or cell with all its variants, so that each ratio comes from one run."""
+    for key in ("card", "torch", "triton"):
+        if len(values := {run[key] for run in runs}) > 1:
+            raise ValueError(f"the runs differ in their {key}: {' and '.join(sorted(values))}")
+    return {key: value for run in runs for key, value in run.items()} | {
+        "models": {name: variants for run in runs for name, variants in run.get("models", {}).items()},
+        "cells": list({cell["cell"]: cell for run in runs for cell in run["cells"]}.values()),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.publish", description=__doc__)
+    folder = _ROOT / "benchmarks/results"
+    parser.add_argument("folders", nargs="*", type=Path, default=[folder], help="outputs, the oldest first")
+    try:
+        results = joined(
+            [json.loads((run / "results.json").read_text()) for run in parser.parse_args().folders]
+        )
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    for page, tables in (
+        ("README.md", report.headline(results)),
+        ("docs/benchmarks.md", report.tables(results)),
+    ):
+        before, after = _TABLES.split((_ROOT / page).read_text())
+        (_ROOT / page).write_text(f"{before}\n{tables}\n\n{after}")
+    chart.draw_chart(results, folder / "chart.png")
+
+
+if __name__ == "__main__":
+    main()
