@@ -17,6 +17,7 @@ from fusedlayers_torch import patch_model
 FUSED, FUSED_COMPILED = OUR_VARIANTS = ("fused", "fused-compiled")
 GRAPHED, COMPILED, EAGER = PEERS = ("graphed", "compiled", "eager")
 VARIANTS = (FUSED, *PEERS, FUSED_COMPILED)
+_PIECE = 8  # rows
 
 
 class Options(NamedTuple):
@@ -95,39 +96,47 @@ class JobVariant:
         model's are. Dropout stays on, so that the code that is checked is the code that is timed.
         """
         batch = self.batches.for_checking()
-        expected = self._reference(batch)
-        allowed = self._errors(batch, expected)
+        expected = self._in_pieces(copy.deepcopy(self.model).float().eval(), batch, autocast=False)
+        allowed = _errors(self._in_pieces(self.model, batch, autocast=self.job.training), expected)
+        torch.cuda.empty_cache()  # the other processes need the memory while this one compiles
         self.convert()
         with trace() if self.variant == FUSED else contextlib.nullcontext([]) as calls:
-            errors = self._errors(batch, expected)
+            errors = _errors(_parts(self.model, self._run(batch)), expected)
         slack = 1e-2 if self.job.training else 2e-3  # about two roundings in bf16 or fp16
         for part, error in errors.items():
             if not error <= 2 * allowed[part] + slack:
                 raise RuntimeError(f"the error in {part} is {error:.2g}, and stock's is {allowed[part]:.2g}")
         return sorted({call.backend for call in calls})
 
-    def _reference(self, batch: Batch) -> dict[str, Tensor]:
-        model = copy.deepcopy(self.model).float().eval()
-        if not self.job.training:
-            with torch.no_grad():
-                return _parts(model, _embed(model, batch))
-        loss, logits = _classify(model, batch)
-        loss.backward()
-        return _parts(model, logits)
+    def _in_pieces(self, model: nn.Module, batch: Batch, *, autocast: bool) -> dict[str, Tensor]:
+        """A stock model's results. All processes need them at once, and whole batches would fill the GPU."""
+        outputs = []
+        for tensors in zip(*(tensor.split(_PIECE) for tensor in batch.values()), strict=True):
+            piece = dict(zip(batch, tensors, strict=True))
+            if self.job.training:
+                with torch.autocast(self.options.device, torch.bfloat16, autocast):
+                    loss, out = _classify(model, piece)
+                (loss * len(out) / self.job.batch).backward()
+            else:
+                with torch.no_grad():
+                    out = _embed(model, piece)
+            outputs.append(out)
+        return _parts(model, torch.cat(outputs))
 
-    def _errors(self, batch: Batch, expected: dict[str, Tensor]) -> dict[str, float]:
-        found = _parts(self.model, self._run(batch))
-        self.model.zero_grad()
-        return {part: float((found[part] - exact).norm() / exact.norm()) for part, exact in expected.items()}
+
+def _errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    if missing := expected.keys() - found.keys():
+        raise RuntimeError(f"{min(missing)} are missing")
+    return {part: float((found[part] - exact).norm() / exact.norm()) for part, exact in expected.items()}
 
 
 def _parts(model: nn.Module, out: Tensor) -> dict[str, Tensor]:
-    """Gradients are joined by layer: the error of a small tensor would vary too much with the dropout."""
+    """Takes the gradients, and joins them by layer: a small tensor's error varies too much with dropout."""
     groups = {"the output": [out]}
     for name, parameter in model.named_parameters():
         if parameter.grad is not None:
             owner = re.search(r"layers?\.\d+|embeddings", name)
-            groups.setdefault(f"the gradients of {owner[0] if owner else 'the head'}", []).append(
-                parameter.grad
-            )
+            part = f"the gradients of {owner[0] if owner else 'the head'}"
+            groups.setdefault(part, []).append(parameter.grad)
+    model.zero_grad()
     return {part: torch.cat([tensor.flatten() for tensor in group]).float() for part, group in groups.items()}

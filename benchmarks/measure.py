@@ -126,9 +126,8 @@ def measure(cell: AnyCell, peers: Collection[str] | None, limits: timing.Limits)
     """A task for `workers.run`."""
     make_workload, measure_it, backend = _KINDS[type(cell)]
     workload = make_workload(cell)
-    workload.variants = _timed(
-        workload, None if peers is None else [*peers, "eager"]
-    )  # the check needs eager
+    checked = None if peers is None else [*peers, "eager"]  # eager's error sets the check's limit
+    workload.variants = _timed(workload, checked)
     with use_backend(backend):
         for variant in workload.variants.values():
             variant()

@@ -69,9 +69,8 @@ class GraphedEncoder(nn.Module):
                 table for module in self.model.modules() for table in (module._parameters, module._buffers)
             ]
             self._sources = [(table, name) for table in tables for name in table if table[name] is not None]
-            self._held = [
-                table[name].detach() for table, name in self._sources
-            ]  # the graphs read this memory
+            # The graphs read this memory.
+            self._held = [table[name].detach() for table, name in self._sources]
             self._layouts = _layouts(self._held)
 
     def _drop_graphs(self) -> None:

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import measure, op_workloads, report, sweep, timing, workloads
+from benchmarks import chart, measure, op_workloads, report, sweep, timing, workloads
 from tests.support.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
 _TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving")
@@ -84,5 +84,5 @@ class BenchmarkTest(unittest.TestCase):
         self.assertIn(report.tables(results), (ROOT / "docs/benchmarks.md").read_text())
         if installed("matplotlib"):
             with tempfile.TemporaryDirectory() as folder:
-                report.draw_chart(results, Path(folder, "chart.png"))
+                chart.draw_chart(results, Path(folder, "chart.png"))
                 self.assertGreater(Path(folder, "chart.png").stat().st_size, 0)

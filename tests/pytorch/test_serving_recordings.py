@@ -46,10 +46,8 @@ class RecordingTest(unittest.TestCase):
 
     def test_other_threads_work_is_never_recorded(self):
         served = encoder(lengths=(32,), max_batch=40)
-        streams = [
-            torch.cuda.default_stream(),
-            *(torch.cuda.Stream() for _ in range(32)),
-        ]  # all that torch has
+        pooled = [torch.cuda.Stream() for _ in range(32)]  # all that torch has
+        streams = [torch.cuda.default_stream(), *pooled]
         counters = torch.zeros(len(streams), dtype=torch.int64, device="cuda").unbind()
         counters[0].add_(0)  # loads the kernel
         torch.cuda.synchronize()
