@@ -51,8 +51,8 @@ class Recorder:
                 if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, Exception):
                     raise
                 raise RuntimeError(
-                    "the model could not be recorded as a CUDA graph. Neither it nor its hooks may wait for the "
-                    "GPU, as .item(), .cpu() and printing a tensor do, and no other thread may call "
+                    "the model could not be recorded as a CUDA graph. Neither it nor its hooks may wait for "
+                    "the GPU, as .item(), .cpu() and printing a tensor do, and no other thread may call "
                     f"torch.cuda.synchronize() meanwhile. The recording failed with: {error}"
                 ) from error
         self._graphs.append(graph)
@@ -78,7 +78,7 @@ def _new_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _abandon(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> None:
-    """torch restores its generator and allocators only if a capture ends well, so give it an empty one to end."""
+    """torch restores its generator and allocators only if a capture ends well, so let it end an empty one."""
     if not torch.version.hip:
         _end_capture(stream)
         driver.library().cuStreamBeginCapture_v2(c_void_p(stream.cuda_stream), _THREAD_LOCAL)

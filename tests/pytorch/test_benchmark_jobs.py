@@ -90,7 +90,9 @@ class ProcessesTest(unittest.TestCase):
     def test_a_failure_costs_only_its_own_figures(self):
         found = self.figures([dies, raises_late, sound], 120)
         self.assertEqual(found["dies"], {"error": "its process ended with code 3"})
-        self.assertEqual((found["raises_late"]["ms"], found["raises_late"]["error"]), (1, "ValueError: too late"))
+        self.assertEqual(
+            (found["raises_late"]["ms"], found["raises_late"]["error"]), (1, "ValueError: too late")
+        )
         self.assertEqual(found["sound"].keys(), {"prepared_seconds", "ms"})
 
     def test_the_deadline(self):
