@@ -100,7 +100,8 @@ class JobVariant:
         allowed = _errors(self._in_pieces(self.model, batch, autocast=self.job.training), expected)
         torch.cuda.empty_cache()  # the other processes need the memory while this one compiles
         self.convert()
-        with trace() if self.variant == FUSED else contextlib.nullcontext([]) as calls:
+        with contextlib.ExitStack() as stack:
+            calls = stack.enter_context(trace()) if self.variant == FUSED else []
             errors = _errors(_parts(self.model, self._run(batch)), expected)
         slack = 1e-2 if self.job.training else 2e-3  # about two roundings in bf16 or fp16
         for part, error in errors.items():
