@@ -59,6 +59,13 @@ class Modules:
             return None
         return table
 
+    def is_set(self, module: Any, name: str) -> bool:
+        """Whether a flag is on, or an optional parameter is there."""
+        value = self.attribute(module, name)
+        if value is None:
+            return self.parameter_table(module, name) is not None
+        return isinstance(value, self.kinds.tensors) or bool(self.look.setting(value))
+
     def has_hook(self, module: Any) -> bool:
         for name in self.kinds.hooks:
             table = self.look.own(module, name)

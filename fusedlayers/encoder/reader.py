@@ -122,7 +122,7 @@ class _Finder:
         if self.reason:
             return None
         for name in entry.unset:
-            if modules.parameter_table(module, name) is not None or modules.setting(module, name):
+            if modules.is_set(module, name):
                 self.refuse(f"{entry.module} has {name} set")
         for name in entry.functions:
             function = self.look.member(sys.modules.get(self.home), name)
