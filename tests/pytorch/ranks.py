@@ -169,11 +169,11 @@ def only_whole_tensors():
     """Fails before a kernel is given a shard, or a gathered weight whose memory FSDP has freed."""
     run_plan = Plan.run
 
-    def checked(plan, inputs, addresses):
+    def checked(plan, inputs, *arguments):
         for tensor in inputs:
             assert not isinstance(tensor, DTensor), "a kernel was given a shard"
-            assert tensor is None or tensor.untyped_storage().nbytes() or not tensor.numel(), "freed memory"
-        return run_plan(plan, inputs, addresses)
+            assert tensor.untyped_storage().nbytes() or not tensor.numel(), "freed memory"
+        return run_plan(plan, inputs, *arguments)
 
     with mock.patch.object(Plan, "run", autospec=True, side_effect=checked) as spy:
         yield

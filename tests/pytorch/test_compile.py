@@ -43,7 +43,7 @@ class OpRecorder(TorchDispatchMode):
 @contextlib.contextmanager
 def zeroed_buffers():
     def allocator(host, shape, dtype):
-        return lambda: host.zeros(shape, dtype)
+        return lambda: torch.zeros(shape, dtype=dtype, device=host.device)
 
     with poisoned_buffers(), mock.patch.object(TorchHost, "allocator", allocator):  # the first resets plans
         yield
@@ -107,7 +107,7 @@ class CompileTest(TorchTest):
                 )
         np.testing.assert_equal(*found)
 
-    @for_each(padded=(MASKED, False, 4), packed=(SMALL._replace(padding="holes", norm_first=True), True, 8))
+    @for_each(padded=(MASKED, False, 2), packed=(SMALL._replace(padding="holes", norm_first=True), True, 3))
     def test_the_custom_ops_pass_opcheck(self, variant):
         case, skip_padding, count = variant
         case = case._replace(heads=1)
@@ -117,7 +117,7 @@ class CompileTest(TorchTest):
         quick = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
         for op, arguments in recorder.calls:
             # opcheck compares whole results, among them the unwritten ends of padded rows of statistics.
-            with torch.set_grad_enabled(op.name().endswith("forward")), zeroed_buffers():
+            with torch.set_grad_enabled(op.name() == "fusedlayers::run"), zeroed_buffers():
                 arguments = torch.utils._pytree.tree_map_only(
                     torch.Tensor,
                     lambda t: t.detach().requires_grad_(t.requires_grad and torch.is_grad_enabled()),

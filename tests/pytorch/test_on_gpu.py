@@ -8,8 +8,10 @@ import torch
 from fusedlayers import dispatch
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Rows
 from fusedlayers.backends.protocols.norm import NormWeights
+from fusedlayers.ops import program
 from fusedlayers.ops.op import MAX_WIDTH
-from fusedlayers.runtime.cuda import driver
+from fusedlayers.runtime.cuda.launch import LaunchRun
+from fusedlayers_torch import warm_up
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import (
     TorchTest,
@@ -22,7 +24,7 @@ from tests.pytorch.support import (
     stock_layer,
 )
 from tests.support.accuracy import assert_accurate
-from tests.support.cases import LayerCase
+from tests.support.cases import LayerCase, fresh_plans
 from tests.support.environment import for_each, needs_gpu
 from tests.support.execute import execute
 
@@ -31,17 +33,15 @@ CASE = LayerCase(4, 128, 4, 64, 1024, padding="right")
 
 @needs_gpu
 class GpuTest(TorchTest):
-    def test_new_batch_sizes_and_lengths_compile_nothing(self):
-        from fusedlayers.backends.triton import launch
-
-        fused = patched(stock_layer(CASE, "bfloat16", 0.1))
-        with self.on_triton():
-            for batch in (4, 32):  # weight gradients over more than 2048 rows are another size class
-                results(fused, layer_inputs(CASE._replace(batch=batch), "bfloat16"))
-            with mock.patch.object(launch, "compile_kernel") as compile_kernel:
-                for batch, length in ((1, 1), (1, 16), (3, 77), (16, 200)):
+    @for_each(padded=False, packed=True)
+    def test_after_warm_up_no_size_plans_or_compiles(self, skip_padding):
+        fused = patched(stock_layer(CASE, "bfloat16", 0.1), skip_padding=skip_padding)
+        with self.on_triton(), mock.patch.object(program, "LOOKS_AHEAD", True), fresh_plans():
+            warm_up(fused, **layer_inputs(CASE, "bfloat16"))
+            with mock.patch.object(program, "Recording") as recording:
+                for batch, length in ((1, 1), (1, 16), (3, 77), (16, 200), (70, 500), (300, 1000)):
                     results(fused, layer_inputs(CASE._replace(batch=batch, length=length), "bfloat16"))
-        compile_kernel.assert_not_called()
+        recording.assert_not_called()
 
     def test_graph_replays_follow_their_input_and_draw_new_masks(self):
         fused, inputs = patched(stock_layer(CASE, "bfloat16", 0.1)), layer_inputs(CASE, "bfloat16")
@@ -69,25 +69,24 @@ class GpuTest(TorchTest):
             )
 
     def test_tritons_own_launcher_serves_where_the_driver_cannot(self):
-        case = LayerCase(
-            8, 500, 10, 64, 2560, padding="right"
-        )  # sizes whose kernels no other test has loaded
+        from fusedlayers.backends.triton import steps
+
+        case = LayerCase(8, 512, 12, 64, 3072, padding="right")
         with (
-            mock.patch.object(driver, "describes_parameters", return_value=False),
-            mock.patch.object(driver, "call", wraps=driver.call) as call,
+            mock.patch.object(steps, "parameter_sizes", return_value=[]),
+            mock.patch.object(LaunchRun, "__call__") as through_the_driver,
         ):
             self.assert_matches_stock(
                 stock_layer(case, "bfloat16"), layer_inputs(case, "bfloat16"), "bfloat16"
             )
-        launches = [made for made in call.call_args_list if made.args[0] == "cuLaunchKernel"]
-        self.assertLessEqual(len(launches), 1)  # the mask's scan has no size of its own
+        through_the_driver.assert_not_called()
 
     def test_the_norm_at_the_width_limit(self):
         layer = randomized(torch.nn.LayerNorm(MAX_WIDTH)).cuda()
         inputs = {"input": random_tensor(5, MAX_WIDTH).requires_grad_()}
         upstream = random_tensor(5, MAX_WIDTH, dtype="bfloat16", seed=3).float()
 
-        def program(plan, slots):
+        def launches(plan, slots):
             x, weight, bias, grad = slots
             kernels, norm = dispatch.load_backend("triton"), NormWeights(weight, bias, layer.eps, False)
             out, grad_x, stats = (plan.empty(shape, x.dtype) for shape in (x.shape, x.shape, (5, 2)))
@@ -102,7 +101,7 @@ class GpuTest(TorchTest):
             ]
 
         found = execute(
-            host_for(upstream.device), program, [inputs["input"], layer.weight, layer.bias, upstream]
+            host_for(upstream.device), launches, [inputs["input"], layer.weight, layer.bias, upstream]
         )
         stock = results(layer, inputs)
         ours = {name: values.double().cpu().numpy() for name, values in zip(stock, found, strict=True)}

@@ -1,4 +1,4 @@
-"""A layer that has run before takes a shortcut, which must notice every change."""
+"""A layer that has run before remembers its route, and must notice every change."""
 
 import gc
 import weakref
@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fusedlayers import trace, use_backend
-from fusedlayers.runtime.cuda import driver
-from fusedlayers_torch import FusedTransformerEncoderLayer
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.runtime.cuda import launch
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import TorchTest, layer_inputs, patched, results, stock_layer
-from tests.support.cases import LayerCase
+from tests.support.cases import LayerCase, fresh_plans
 from tests.support.environment import for_each, needs_gpu
 from tests.support.seeds import shifted
 
@@ -54,11 +54,11 @@ class RepeatedCallTest(TorchTest):
     def test_the_second_call_reads_no_submodule_and_gives_the_same_bits(self, skip_padding):
         fused = patched(self.stock, skip_padding=skip_padding)
         first = results(fused, self.inputs)
-        with mock.patch.object(FusedTransformerEncoderLayer, "_blocks") as blocks, trace() as calls:
+        with mock.patch.object(Reader, "read_layer") as read_layer, trace() as calls:
             torch.testing.assert_close(results(fused, self.inputs), first, atol=0, rtol=0)
             self.stock = zeroing_padding(self.stock) if skip_padding else self.stock
             self.assert_as_stock(fused, layer_inputs(CASE._replace(batch=3, length=4)))
-        blocks.assert_not_called()
+        read_layer.assert_not_called()
         self.assertEqual([call.backend for call in calls], ["triton"] * 4)
 
     @for_each(**CHANGES)
@@ -110,7 +110,6 @@ class RepeatedCallTest(TorchTest):
         self.assertIsNone(replaced())
         del fused
         gc.collect()
-        gc.collect()  # the first frees the layer, and with it the snapshot
         self.assertIsNone(kept())
 
     @needs_gpu
@@ -131,9 +130,10 @@ class RepeatedCallTest(TorchTest):
                 value.cpu() for value in (out, *torch.autograd.grad(out, [src, *fused.parameters()], src))
             ]
 
-        first = [step(seed) for seed in (0, 1)]
-        with mock.patch.object(driver, "call", wraps=driver.call) as call:
-            for repeat in range(12):
-                call.reset_mock()
-                self.assertTrue(all(map(torch.equal, step(repeat % 2), first[repeat % 2])))
-        self.assertIn("cuGraphLaunch", [made.args[0] for made in call.call_args_list])
+        with mock.patch.object(launch, "USES_GRAPHS", False), fresh_plans():
+            first = [step(seed) for seed in (0, 1)]
+        for repeat in range(12):
+            self.assertTrue(all(map(torch.equal, step(repeat % 2), first[repeat % 2])))
+        with torch.profiler.profile() as profile:
+            step(0)
+        self.assertIn("cuGraphLaunch", [event.name for event in profile.events()])

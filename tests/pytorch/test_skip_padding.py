@@ -9,14 +9,13 @@ import torch
 from torch import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers.encoder import padding as packing
+from fusedlayers.backends.triton import backend as kernels
 from fusedlayers_torch import (
     FusedTransformerEncoder,
     FusedTransformerEncoderLayer,
     patch_model,
     unpatch_model,
 )
-from fusedlayers_torch.framework import TORCH
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -130,15 +129,6 @@ class SkipPaddingTest(TorchTest):
                         set(self.assert_skips(stock_layer(), inputs, backend=backend)), {backend}
                     )
 
-    @for_each(one_span=(3, 11), several_spans=(7, 500), long_spans=(5, 14001))
-    def test_the_index_kernel_agrees_with_the_portable_formula(self, shape):
-        hidden = random_tensor(*shape) > 0
-        biased = torch.zeros(shape, device=DEVICE).masked_fill(hidden, -1e4)
-        biased[0, 1] = 0.5
-        for mask in (hidden, biased):
-            found = TORCH.index_on_kernels(mask, "triton", -1e4)
-            torch.testing.assert_close(list(found), list(packing._portable_index(TORCH, mask)))
-
     def test_unbatched(self):
         inputs = {name: value[1].detach() for name, value in layer_inputs(HOLES).items()}
         inputs["src"].requires_grad_()
@@ -146,18 +136,19 @@ class SkipPaddingTest(TorchTest):
             self.assertEqual(set(self.assert_skips(model, inputs)), {"triton"})
 
     @for_each(plain=False, hooked=True)
-    def test_a_stack_packs_once(self, hooked):
+    def test_a_stack_packs_once_unless_a_hook_needs_the_padded_batch(self, hooked):
         stock, shapes = stock_encoder(), []
         fused = patched(stock, skip_padding=True)
         if hooked:
             fused.layers[0].register_forward_hook(lambda _, __, out: shapes.append(out.shape))
         for training in (True, False):
             with (
-                mock.patch.object(packing, "plan_packing", wraps=packing.plan_packing) as plan,
+                mock.patch.object(kernels, "unpack_tokens", wraps=kernels.unpack_tokens) as unpack,
                 torch.set_grad_enabled(training),
             ):
                 self.assertEqual(self.assert_skips(stock, layer_inputs(HOLES), fused=fused), ["triton"] * 4)
-            self.assertEqual(plan.call_count, 1)
+            if not hooked and not ON_GPU:  # there, other size classes are planned too
+                self.assertEqual(unpack.call_count, 1 + training)  # the result, and the input's gradient
         self.assertEqual(shapes, [(3, SMALL.length, SMALL.width)] * 2 * hooked)
 
     def test_changed_children_inside_a_packed_stack(self):

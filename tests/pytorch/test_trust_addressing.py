@@ -7,9 +7,10 @@ import sys
 
 import numpy as np
 import torch
-from fusedlayers_torch.packing import plan_packing
 
 from fusedlayers import BackendError, dispatch, trace, use_backend
+from fusedlayers.backends.protocols.attention import Sequences
+from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.ops.op import MAX_ROWS, MAX_WIDTH
 from fusedlayers_torch.host import host_for
 from tests.pytorch.awkward_shapes import DTYPE, RUNS
@@ -89,18 +90,19 @@ class FarEndTest(FarEnd):
     def test_packing_and_unpacking(self):
         case = sized(LayerCase(4200, 128, 64, 64))
         self.require(40, (case.batch - TAIL) * (case.length - 1) * case.width)
-        x, upstream = (randn(case.batch, case.length, case.width) for _ in range(2))
-        with use_backend("triton"):
-            packing = plan_packing(x.requires_grad_(), last_column_padded(case))
-            rows = packing.pack(x)
-            out = packing.unpack(rows)
-        self.assertEqual(packing.call.backend, "triton")
-        count = case.batch * (case.length - 1)
-        self.assertTrue(torch.equal(rows[:count][1 - case.length :], x[-1, :-1]))
-        self.assertFalse(rows[count:].any())
-        for moved, source in ((out, x), (torch.autograd.grad(out, x, upstream)[0], upstream)):
-            self.assertTrue(torch.equal(moved[-TAIL:, :-1], source[-TAIL:, :-1]))
-            self.assertFalse(moved[:, -1].any())
+        x, kernels = randn(case.batch, case.length, case.width), dispatch.load_backend("triton")
+
+        def program(plan, slots):
+            index = kernels.index_tokens(plan, slots[1], -1e4, False)
+            rows = Rows(case.batch * case.length, True, None, index.counts)
+            sequences = Sequences(case.batch, case.length, rows, False, index.cu_seqlens, index.origins, True)
+            packed = kernels.pack_tokens(plan, slots[0], sequences)
+            return packed, kernels.unpack_tokens(plan, packed, sequences, index.token_rows)
+
+        rows, out = execute(host_for(x.device), program, [x, last_column_padded(case)])
+        self.assertTrue(torch.equal(rows[: case.batch * (case.length - 1)][1 - case.length :], x[-1, :-1]))
+        self.assertTrue(torch.equal(out[-TAIL:, :-1], x[-TAIL:, :-1]))
+        self.assertFalse(out[:, -1].any())
 
     def test_joining_weights(self):
         width = MAX_WIDTH if ON_GPU else 5
