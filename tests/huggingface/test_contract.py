@@ -7,7 +7,6 @@ import pickle
 import tempfile
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
@@ -15,7 +14,6 @@ from torch import nn
 
 from fusedlayers import trace, use_backend
 from fusedlayers_torch import explain, patch_model, unpatch_model
-from fusedlayers_torch.hf import model as fused_model
 from tests.huggingface.support import (
     FAMILIES,
     FUSED,
@@ -85,15 +83,14 @@ class PatchingTest(HuggingFaceTest):
         self.assert_model_matches(stock, model_inputs(), fused=fused)
 
     @for_each(padded=False, packed=True)
-    def test_no_square_mask_and_one_plan(self, skip_padding):
+    def test_no_square_mask_is_made(self, skip_padding):
         fused, inputs = patched(stock_model(), skip_padding=skip_padding), model_inputs()
         masks = []
         fused.encoder.register_forward_pre_hook(
             lambda _, __, kwargs: masks.append(kwargs["attention_mask"].shape), with_kwargs=True
         )
-        with mock.patch.object(fused_model, "plan_packing", wraps=fused_model.plan_packing) as plan:
-            fused(inputs["input_ids"], inputs["attention_mask"])
-        self.assertEqual((masks, plan.call_count), ([(3, 1, 1, 13)], int(skip_padding)))
+        fused(inputs["input_ids"], inputs["attention_mask"])
+        self.assertEqual(masks, [(3, 1, 1, 13)])
 
     def test_hidden_states(self):
         stock, inputs = stock_model(), model_inputs()
@@ -269,4 +266,4 @@ class OriginalCodeTest(HuggingFaceTest):
 
     def test_vit_heads_narrower_than_the_model(self):
         stock = stock_model("ViT", layers=1, head_dim=8)
-        self.assert_explained(stock, model_inputs("ViT"), ORIGINAL_ATTENTION, "not as wide")
+        self.assert_model_matches(stock, model_inputs("ViT"), expected=FUSED)

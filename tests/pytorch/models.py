@@ -5,7 +5,15 @@ import copy
 import torch
 from torch import nn
 
+from fusedlayers.encoder.description import Projection, Stack, parameter_names
+from fusedlayers.encoder.prepare import job_for
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.route import Style
+from fusedlayers.encoder.watch import Look
 from fusedlayers_torch import FusedTransformerEncoderLayer
+from fusedlayers_torch.encoder_layer import FAMILY
+from fusedlayers_torch.framework import TORCH
+from fusedlayers_torch.kinds import KINDS
 from tests.pytorch.support import DEVICE, randomized, stock_layer
 
 
@@ -40,15 +48,18 @@ class RotaryGatedLayer(FusedTransformerEncoderLayer):
         layer.register_buffer("angles", angles.repeat(1, 1, 2))
         return layer.to(DEVICE, getattr(torch, dtype))
 
-    def _blocks(self, *arguments):
-        attention, mlp = super()._blocks(*arguments)
-        inputs, parts = attention.fused[1], {}
-        for field in ("in_weight", "in_bias"):
-            parts.update(
-                zip((field, f"{field}_2", f"{field}_3"), getattr(inputs, field).chunk(3), strict=True)
-            )
-        rotary = inputs._replace(cos=self.angles.cos(), sin=self.angles.sin(), **parts)
-        return (
-            attention._replace(fused=(attention.fused[0], rotary)),
-            mlp._replace(fused=(mlp.fused[0]._replace(gated=True), mlp.fused[1])),
-        )
+    def forward(self, src, src_mask=None, src_key_padding_mask=None, is_causal=False):
+        reader = Reader(KINDS, Look())
+        reader.read_layer(self, FAMILY, nn.TransformerEncoderLayer)
+        (_, attention), (_, mlp) = reader.blocks
+        separate = tuple(Projection(f"{part}.weight", f"{part}.bias") for part in "qkv")
+        blocks = attention._replace(projections=separate), mlp._replace(gated=True)
+        tensors = dict(reader.parameters)
+        for packed, names in zip(attention.projections[0][:2], zip(*separate, strict=True), strict=False):
+            tensors.update(zip(names, tensors[packed].chunk(3), strict=True))
+        parameters = {name: tensors[name] for block in blocks for name in parameter_names(block)}
+
+        batch = self._describe_batch(src_mask, src_key_padding_mask, is_causal, self.skip_padding)
+        stack, kind = Stack(tuple((0, block) for block in blocks)), batch.kind(src.shape[:2].numel())
+        job = job_for(TORCH, stack, parameters, src, batch, kind, Style("src"))
+        return job.run(src, None, {"cos": self.angles.cos(), "sin": self.angles.sin()})
