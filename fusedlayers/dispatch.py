@@ -92,7 +92,11 @@ def trace() -> Iterator[list[Call]]:
         del _open_traces[id(calls)]
 
 
-def record(*made: Call) -> None:
+def record(call: Call) -> None:
+    record_all((call,))
+
+
+def record_all(made: tuple[Call, ...]) -> None:
     if _open_traces:
         for calls in tuple(_open_traces.values()):
             calls += made

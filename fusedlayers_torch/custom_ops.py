@@ -20,13 +20,14 @@ _decode = functools.lru_cache(maxsize=1024)(request_text.decode)
 
 
 @compat.run_while_compiling
-def _encode(request: Request, varying: tuple[str, ...]) -> str:
-    return request_text.encode((request, varying))
+def _encode(lists: list[Any]) -> str:
+    """Dynamo cannot pass a named tuple that the traced code has built."""
+    return request_text.encode(lists)
 
 
 def run(request: Request, varying: tuple[str, ...], tensors: list[Tensor]) -> Any:
     needed = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-    results = _forward(tensors, _encode(request, varying), needed)
+    results = _forward(tensors, _encode(request_text.as_lists((request, varying))), needed)
     return bridge.one_or_several(results[:-1] if any(needed) else results)
 
 

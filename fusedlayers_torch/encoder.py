@@ -13,7 +13,7 @@ from fusedlayers_torch import modes
 from fusedlayers_torch.encoder_layer import FAMILY, FusedTransformerEncoderLayer
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.kinds import KINDS
-from fusedlayers_torch.scripting import refuse_overrides
+from fusedlayers_torch.scripting import refuse_overrides, renamed
 
 _Stock = nn.TransformerEncoder
 
@@ -42,7 +42,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
     """`nn.TransformerEncoder` with fused layers. It runs them together, unless they have hooks."""
 
     skip_padding = False
-    _scripted_forward = _Stock.forward
+    _scripted_forward = renamed(_Stock.forward, "_scripted_forward")
     __jit_ignored_attributes__: ClassVar[list[str]] = [ROUTES]
 
     def __init__(
@@ -102,8 +102,8 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         axis, unbatched = lead._batch_axis(), src.dim() == 2
         x = src.unsqueeze(axis) if unbatched else src
         keys = padding[None] if unbatched and padding is not None else padding
-        batch = lead._describe_batch(mask, keys, hint, skips)
-        job = None if modes.global_hooks() else prepare(_SOURCE, self, x, batch, x.shape, (axis == 0, skips))
+        batch, grid = lead._describe_batch(mask, keys, hint, skips), x.shape[:2]
+        job = None if modes.global_hooks() else prepare(_SOURCE, self, x, batch, grid, (axis == 0, skips))
         if job is not None:
             x = job.run(x, lambda index, kind, x: layers[index]._original(kind, x, mask, keys, hint))
         elif not skips:
@@ -115,7 +115,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
                 x = layer(x, src_mask=mask, src_key_padding_mask=keys, is_causal=hint, **shared)
         if self.norm is not None:
             x = self.norm(x)
-        if self.norm is not None or job is None:
+        if (self.norm is not None or job is None) and x.shape[:2] == grid:  # a hook may drop sequences
             x = batch.zero_padding(x)
         return x.squeeze(axis) if unbatched else x
 

@@ -17,7 +17,7 @@ from fusedlayers_torch import modes
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.kinds import KINDS
 from fusedlayers_torch.layer_inputs import additive, check_masks, check_src
-from fusedlayers_torch.scripting import refuse_overrides
+from fusedlayers_torch.scripting import refuse_overrides, renamed
 
 _Stock = nn.TransformerEncoderLayer
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -94,7 +94,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     skip_padding = False
     # What TorchScript, which cannot hold the kernels, compiles and leaves out.
-    _scripted_forward = _Stock.forward
+    _scripted_forward = renamed(_Stock.forward, "_scripted_forward")
     __jit_ignored_attributes__: ClassVar[list[str]] = [ROUTES]
 
     def __init__(

@@ -47,8 +47,8 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False) -> int:
     """
     _check_model(model)
     check_skip_padding(skip_padding)
-    hf, modules = hugging_face(), list(model.modules())
-    classes = _fused_classes(model) | (hf.fused_classes(model, skip_padding) if hf else {})
+    hf, modules, classes = hugging_face(), list(model.modules()), _fused_classes(model)
+    count = hf.patch(model, skip_padding) if hf else 0
 
     def is_fused_layer(module: nn.Module) -> bool:
         return isinstance(module, FusedTransformerEncoderLayer) or bool(hf and hf.is_fused_layer(module))
@@ -61,7 +61,7 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False) -> int:
             stacklevel=2,
         )
 
-    # Nothing has changed so far, and nothing below can raise.
+    # Nothing below can raise, so no model is left half patched.
     for module, kind in classes.items():
         module.__class__ = kind
     for module in modules:
@@ -71,9 +71,7 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False) -> int:
             module.__dict__.update({"use_nested_tensor": False, _NESTED_FLAG: True})
         if isinstance(module, FusedTransformerEncoder | FusedTransformerEncoderLayer):
             module.skip_padding = skip_padding
-    if hf:
-        hf.set_skip_padding(model, skip_padding)
-    return sum(map(is_fused_layer, classes))
+    return count + sum(map(is_fused_layer, classes))
 
 
 def unpatch_model(model: nn.Module) -> int:

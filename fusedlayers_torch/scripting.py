@@ -1,7 +1,8 @@
 """Refuses `torch.jit.script` where it would compile something other than the module that it was given."""
 
 import inspect
-from typing import NoReturn
+import types
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -13,6 +14,13 @@ class Unscriptable(nn.Module):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError(f"torch.jit.script cannot compile {type(self).__name__}: {_WAY_OUT}")
+
+
+def renamed(method: Any, name: str) -> Any:
+    """A copy of a stock method for a fused class. TorchScript knows a method by its function's name."""
+    copy = types.FunctionType(method.__code__, method.__globals__, name, method.__defaults__)
+    copy.__annotations__ = method.__annotations__
+    return copy
 
 
 def refuse_overrides(module: nn.Module, ours: type) -> None:

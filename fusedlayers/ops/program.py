@@ -140,7 +140,7 @@ class Program:
         """`tensors` are contiguous, but for `Op.STRIDED`. With `needed`, the bundle follows the results."""
         tape, addresses = self.bind(varying, tensors, needed)
         results = tape.recording.plan("forward").run(tensors, addresses, tape.variables)
-        dispatch.record(*self.request.calls)
+        dispatch.record_all(self.request.calls)
         return results, tape
 
     def traced_layouts(

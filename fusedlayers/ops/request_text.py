@@ -6,18 +6,19 @@ from typing import Any
 
 
 def encode(record: Any) -> str:
-    return json.dumps(_plain(record), separators=(",", ":"))
+    return json.dumps(as_lists(record), separators=(",", ":"))
 
 
 def decode(text: str) -> Any:
     return _record(json.loads(text))
 
 
-def _plain(value: Any) -> Any:
+def as_lists(value: Any) -> Any:
+    """A form that `encode` also takes."""
     if not isinstance(value, tuple):
         return value
     kind = type(value)
-    return [kind.__module__, kind.__name__, *map(_plain, value)]
+    return [kind.__module__, kind.__name__, *[as_lists(field) for field in value]]
 
 
 def _record(value: Any) -> Any:

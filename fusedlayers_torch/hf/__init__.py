@@ -18,8 +18,18 @@ SUPPORTED = ", ".join(family.name for family in families.FAMILIES)
 _STOCK_CLASSES: dict[type, type] = {}  # by fused class
 
 
-def fused_classes(model: nn.Module, skip_padding: bool) -> dict[nn.Module, type]:
-    """The class that patching gives each module that it changes. This changes nothing."""
+def patch(model: nn.Module, skip_padding: bool) -> int:
+    """Fuse the supported layers, and return how many were not fused before. If it raises, none is."""
+    classes = _fused_classes(model, skip_padding)
+    for module, kind in classes.items():
+        module.__class__ = kind
+    for module in model.modules():
+        if _is_fused(module) and _model_family(type(module)):
+            vars(module)[SKIP_PADDING] = skip_padding
+    return sum(map(is_fused_layer, classes))
+
+
+def _fused_classes(model: nn.Module, skip_padding: bool) -> dict[nn.Module, type]:
     stock = [module for module in model.modules() if not _is_fused(module) and "forward" not in vars(module)]
     changed = [module for module in stock if _layer_family(type(module))]
     layers = {*changed, *filter(is_fused_layer, model.modules())}
@@ -34,15 +44,9 @@ def fused_classes(model: nn.Module, skip_padding: bool) -> dict[nn.Module, type]
         warnings.warn(
             f"skip_padding has no effect on {len(layers)} layers of {type(model).__name__}: padding is read "
             "by the base model, such as BertModel, which is not included or has its own forward.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return {module: _fused_class(module.__class__) for module in changed}
-
-
-def set_skip_padding(model: nn.Module, skip_padding: bool) -> None:
-    for module in model.modules():
-        if _is_fused(module) and _model_family(type(module)):
-            vars(module)[SKIP_PADDING] = skip_padding
 
 
 def unpatch(model: nn.Module) -> int:

@@ -91,14 +91,17 @@ def listing(package):
 
 
 def _split(listed):
-    """Those that a call can give by position, and the rest."""
+    """The public ones that a call can give by position, and the rest."""
     end = next((index for index, text in enumerate(listed) if text.startswith("*")), len(listed))
-    return listed[:end], [text for text in listed[end:] if text != "*"]
+    positions, rest = listed[:end], [text for text in listed[end:] if text != "*"]
+    return [[text for text in part if not text.startswith("_")] for part in (positions, rest)]
 
 
 def keeps(released, current, may_gain_positions=False):
     """Whether `current` is `released`, apart from new keyword-only parameters with defaults."""
     (old_positions, old_rest), (positions, rest) = _split(released), _split(current)
+    while positions and positions[-1] in old_rest:  # TorchScript takes no keyword-only parameter
+        rest.append(positions.pop())
     added = [text for text in rest if text not in old_rest]
     if may_gain_positions:
         positions, added = positions[: len(old_positions)], added + positions[len(old_positions) :]

@@ -10,13 +10,14 @@ from fusedlayers_torch import patch_model
 from tests.huggingface.support import (
     FUSED,
     ORIGINAL_ATTENTION,
+    WIDTH,
     HuggingFaceTest,
     model_inputs,
     model_results,
     stock_model,
 )
 from tests.pytorch.loss_curves import assert_follows_stock, tagging_batches
-from tests.pytorch.support import patched, randomized
+from tests.pytorch.support import patched, random_tensor, randomized
 from tests.support.environment import ON_GPU, for_each, needs_gpu, require
 from tests.support.seeds import shifted
 
@@ -38,13 +39,16 @@ class LossCurveTest(HuggingFaceTest):
 class TrainingToolTest(HuggingFaceTest):
     @for_each(reentrant=True, not_reentrant=False)
     def test_checkpointing_replays_dropout(self, reentrant):
+        # Given ids, a model without checkpoints would run its embeddings, and draw their mask, in the plan.
+        inputs = model_inputs() | {"input_ids": None, "inputs_embeds": random_tensor(3, 13, WIDTH)}
+
         def gradients(checkpointed, expected):
             model = patched(stock_model(dropout=0.2), skip_padding=True)
             if checkpointed:
                 model.gradient_checkpointing_enable({"use_reentrant": reentrant})
             torch.manual_seed(shifted(0))
             with self.on_triton(expected):
-                model(**model_inputs()).last_hidden_state.sin().sum().backward()
+                model(**inputs).last_hidden_state.sin().sum().backward()
             return {name: parameter.grad for name, parameter in model.encoder.named_parameters()}
 
         # A reentrant checkpoint first runs as inference, whose products sum in another order.
