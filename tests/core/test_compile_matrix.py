@@ -19,3 +19,5 @@ class CompileMatrixTest(unittest.TestCase):
         # A barrier that is never invalidated may share its memory with a buffer.
         self.assertEqual([kernel for kernel in kernels if kernel["open_barriers"]], [])
         self.assertEqual([kernel for kernel in kernels if kernel["early_refills"]], [])
+        if CHIPS[chip][0].vendor == "cuda":  # otherwise the packed arguments differ from the PTX's parameters
+            self.assertEqual([kernel for kernel in kernels if not kernel["direct"]], [])

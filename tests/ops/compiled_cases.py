@@ -6,6 +6,7 @@ from fusedlayers.ops.ada_norm import AdaLayerNorm, AdaNormInputs, AdaNormOptions
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, CrossEntropyWithGrad, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
 from fusedlayers.ops.mhc import MhcPost, MhcPostInputs, MhcPostOptions, MhcPre, MhcPreInputs, MhcPreOptions
+from tests.support.segments import OpCall
 
 
 def ada_norm(tensor, dtype, shape, modulation):
@@ -59,13 +60,10 @@ OP_CASES = {
 }
 
 
-def plan_ops(kernels, plan, tensor, case):
+def op_calls(tensor, case):
     calls, *arguments = case
     for kind, options, inputs in calls(tensor, *arguments):
-        op = kind(kernels, plan, options, inputs)
-        op.check()
-        out, saved = op.forward(True)
-        if kind is not CrossEntropyWithGrad:
-            op.backward(
-                out, saved, [name for name, given in zip(inputs._fields, inputs, strict=True) if given]
-            )
+        given = {name: value for name, value in inputs._asdict().items() if value}
+        is_forward_only = kind is CrossEntropyWithGrad or "weights" in given
+        wanted = None if is_forward_only else tuple(given.keys() - {"labels", "class_weight"})
+        yield OpCall(kind.name, options, {}, given, wanted)

@@ -1,23 +1,23 @@
-"""Compiles, with no GPU, the kernels that the ops would launch on a given chip.
+"""Plans ops for a chip that need not be there, and compiles the kernels that they would launch.
 
 Run as `python -m tests.support.compile_matrix sm_90 [case ...]`, with FUSEDLAYERS_TEST_COMPILE_ONLY=1.
+With FUSEDLAYERS_TEST_THOROUGH=1 there are more cases, and each prepares every size class.
 """
 
-import functools
 import json
-import math
 import re
 import sys
-from typing import NamedTuple
 from unittest import mock
 
-from fusedlayers.ops.attention import AttentionBlock
-from fusedlayers.ops.block_types import BlockInputs, BlockOptions
-from fusedlayers.ops.mlp import MlpBlock
-
+from fusedlayers.ops import program as programs
+from fusedlayers.ops.recording import Recording
+from fusedlayers.runtime.cuda import driver
+from fusedlayers.runtime.cuda.launch import KernelLaunch
 from fusedlayers.runtime.host import Chip
-from fusedlayers.runtime.planner import Planner, Slot
-from tests.ops.compiled_cases import OP_CASES, plan_ops
+from tests.ops.compiled_cases import OP_CASES, op_calls
+from tests.support.segments import SegmentCase, segment_calls
+from tests.support.shapes_only import ShapesOnlyHost
+from tests.support.thorough import THOROUGH, if_thorough
 
 # The chip, and the most shared memory that one program may use on it.
 CHIPS = {
@@ -28,121 +28,65 @@ CHIPS = {
     "gfx942": (Chip("hip", "gfx942", 304), 64 * 1024),
 }
 
-
-class Case(NamedTuple):
-    dtype: str = "bfloat16"
-    batch: int = 32
-    length: int = 512
-    head_size: int = 64
-    heads: int = 12
-    dropout: float = 0.1
-    train: bool = True
-    key_mask: bool = False
-    mask: bool = False
-    causal: bool = False
-    norm_first: bool = False
-    sequence_first: bool = False
-    packed: bool = False
-    rotary_gated: bool = False
-    mlp: bool = True
-
-
+BERT = SegmentCase(embeddings=True, separate_qkv=True)
+INFERENCE = {"dropout": 0.0, "train": False}
 CASES = {
-    "training": Case(),
-    "small_masked": Case(
+    "training": SegmentCase(),
+    "small_masked": SegmentCase(
         "float16", 2, 37, 32, 4, key_mask=True, mask=True, norm_first=True, sequence_first=True
     ),
-    "packed_inference": Case(dropout=0.0, train=False, packed=True, key_mask=True),
-    "packed_rotary_gated": Case(packed=True, rotary_gated=True),
-    "packed_few_rows": Case(batch=6, packed=True, mlp=False),
-    "head_128_causal": Case(head_size=128, heads=8, causal=True, mlp=False),
-    "head_256_masked": Case(head_size=256, heads=8, mask=True, mlp=False),
-    "float32": Case("float32", key_mask=True),
-    "float32_head_256": Case("float32", head_size=256, heads=2, mlp=False),
+    "packed_inference": SegmentCase(packed="device", key_mask=True, **INFERENCE),
+    "packed_bert_autocast": BERT._replace(packed="host", autocast=True),
+    "packed_rotary_gated": SegmentCase(packed="device", rotary_gated=True),
+    "head_128_causal": SegmentCase(head_size=128, heads=8, key_heads=2, window=128, causal=True, mlp=False),
+    "head_256_masked": SegmentCase(head_size=256, heads=3, mask=True, mlp=False),
+    "float32": SegmentCase("float32", key_mask=True),
+    "float32_head_256": SegmentCase("float32", head_size=256, heads=3, mlp=False),
     **OP_CASES,
+    **if_thorough(
+        inference=SegmentCase(**INFERENCE),
+        bert_autocast=BERT._replace(key_mask=True, autocast=True),
+        bert_inference=BERT._replace(key_mask=True, **INFERENCE),
+        captured_bert=BERT._replace(packed="device"),
+        packed_minilm=BERT._replace(dtype="float16", head_size=32, packed="device", **INFERENCE),
+        packed_float32=BERT._replace(dtype="float32", packed="host"),
+        packed_float32_inference=BERT._replace(dtype="float32", packed="device", **INFERENCE),
+        packed_pre_norm_autocast=SegmentCase(packed="host", norm_first=True, autocast=True),
+        paddle_weights=SegmentCase(out_first=False, separate_qkv=True, packed="host"),
+        odd_width=SegmentCase(head_size=45, heads=17, packed="host"),
+    ),
 }
+EVERY_SIZE_CLASS = set(CASES) if THOROUGH else {"packed_bert_autocast", "packed_inference"}
 
 
-def placeholder(*shape, dtype):
-    return Slot(1, shape, dtype, strides=tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+def compile_case(chip, name):
+    """Each compiled kernel, and whether the CUDA driver would be given its arguments directly."""
+    from fusedlayers.backends.triton import launch, steps
 
+    host, case, recordings, compiled = ShapesOnlyHost(chip), CASES[name], [], {}
 
-def plan_blocks(kernels, plan, case):
-    tensor = functools.partial(placeholder, dtype=case.dtype)
-    batch, length, width = case.batch, case.length, case.heads * case.head_size
-    options = BlockOptions(case.dtype, case.dtype, case.norm_first, 1e-5, case.dropout, case.dropout)
-    x = tensor(length, batch, width) if case.sequence_first else tensor(batch, length, width)
-    shared = {"seed": tensor(2, dtype="int32")}
-    if case.packed:
-        x = tensor(batch * length // 2, width)
-        sizes = {"starts": (batch + 1,), "origins": x.shape[:1], "slots": (batch, length)}
-        shared |= {name: tensor(*shape, dtype="int32") for name, shape in sizes.items()}
-        index = kernels.index_tokens(plan, tensor(batch, length), -1e4)
-        if not case.train:
-            shared["row_count"] = index[-1]
-        for packs in (True, False):
-            kernels.move_tokens(plan, x, x, *index[1:3], shared.get("row_count"), packs, False)
+    def record(*arguments):
+        recordings.append(Recording(*arguments))
+        return recordings[-1]
 
-    def inputs(projected, hidden, **more):
-        vector = tensor(width)
-        weights = (tensor(width, hidden), vector, tensor(projected, width), tensor(projected))
-        return BlockInputs(x, vector, vector, *weights, **shared, **more)
+    def note_step(kernel, *arguments):
+        with mock.patch.object(type(kernel), "run", None):  # Triton's own launcher needs a GPU
+            is_direct = isinstance(steps.compiled_step(kernel, *arguments), KernelLaunch)
+        compiled[kernel] = is_direct and compiled.get(kernel, True)
+        return print
 
-    table = tensor(1, length, case.head_size) if case.rotary_gated else None
-    blocks = [
-        AttentionBlock(
-            kernels,
-            plan,
-            options._replace(heads=case.heads, causal=case.causal, sequence_first=case.sequence_first),
-            inputs(
-                3 * width,
-                width,
-                key_mask=tensor(batch, length, dtype="bool") if case.key_mask else None,
-                mask=tensor(1, 1, length, length) if case.mask else None,
-                cos=table,
-                sin=table,
-            ),
-        )
-    ]
-    if case.rotary_gated:
-        kernels.join_parts(
-            plan, [tensor(width, width)] * 3, [tensor(width), None, tensor(width)], 0, case.dtype
-        )
-    if case.mlp:
-        mlp_options = options._replace(activation="gelu", gated=case.rotary_gated)
-        blocks.append(
-            MlpBlock(kernels, plan, mlp_options, inputs((8 if case.rotary_gated else 4) * width, 4 * width))
-        )
-    for block in blocks:
-        block.check()
-        out, saved = block.forward(case.train)
-        if case.train:
-            wanted = [name for name in (*BlockInputs._fields[:7], "mask") if getattr(block.inputs, name)]
-            block.backward(out, saved, wanted)
-
-
-def compile_case(chip, case):
-    """The compiled kernels of one case."""
-    from fusedlayers.backends.triton import backend as kernels
-    from fusedlayers.backends.triton import launch
-    from fusedlayers.backends.triton.steps import Compiled
-
-    compiled = []
-
-    def compile_only(host, source, spec):
-        compiled.append(launch.compile_kernel(source, chip, spec))
-        return Compiled(mock.Mock())
-
-    names = {name: name for name in ("float32", "float16", "bfloat16", "int32", "int64", "bool")}
-    host = mock.Mock(
-        chip=chip, cublaslt=None, dtypes=names, dtype_names=names, float32="float32", int32="int32"
-    )
-    with mock.patch.object(launch, "load_kernel", compile_only):
-        plan = Planner(host, 1, allows_tf32=False)
-        if isinstance(case, Case):
-            plan_blocks(kernels, plan, case)
-        else:
-            plan_ops(kernels, plan, placeholder, case)
+    with (
+        mock.patch.multiple(programs, Recording=record, LOOKS_AHEAD=name in EVERY_SIZE_CLASS),
+        mock.patch.object(launch, "compiled_step", note_step),
+        mock.patch.object(driver, "load_kernel"),
+    ):
+        for call in (segment_calls if isinstance(case, SegmentCase) else op_calls)(host.tensor, case):
+            recordings.clear()
+            program, arguments = call.arguments(host)
+            program.bind(*arguments)
+            for recording in recordings:
+                for direction in ("forward", "backward") if call.wanted else ("forward",):
+                    recording.plan(direction)
     return compiled
 
 
@@ -169,9 +113,9 @@ def early_refills(code, stages):
 
 if __name__ == "__main__":
     for name in sys.argv[2:] or CASES:
-        for kernel in compile_case(CHIPS[sys.argv[1]][0], CASES[name]):
+        for kernel, is_direct in compile_case(CHIPS[sys.argv[1]][0], name).items():
             code = kernel.asm["ttgir"]
             open_barriers = code.count("ttng.init_barrier") - code.count("ttng.inval_barrier")
-            facts = {"shared": kernel.metadata.shared, "open_barriers": open_barriers}
+            facts = {"shared": kernel.metadata.shared, "open_barriers": open_barriers, "direct": is_direct}
             facts["early_refills"] = early_refills(code, kernel.metadata.num_stages)
             print(json.dumps({"case": name, "kernel": kernel.name} | facts), flush=True)
