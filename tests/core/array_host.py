@@ -1,28 +1,36 @@
 """Runs a whole encoder layer, forward and backward, on CuPy or NumPy arrays with torch blocked.
 
-Run as `python tests/core/array_host.py cupy|numpy CASE RESULTS.npz`. It does not import the `tests`
-package, which would import torch. On NumPy it needs TRITON_INTERPRET=1.
+Run as `python tests/core/array_host.py cupy|numpy CASE RESULTS.npz`. On NumPy it needs TRITON_INTERPRET=1.
 """
 
 import contextlib
 import importlib
+import math
 import sys
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-from fusedlayers.ops.attention import AttentionBlock
-from fusedlayers.ops.block_types import BlockInputs, BlockOptions
-from fusedlayers.ops.chain import Stage, kept_for_backward, link, run_backward, run_forward
-from fusedlayers.ops.mlp import MlpBlock
 
 from fusedlayers import dispatch
+from fusedlayers.encoder.description import (
+    AttentionBlock,
+    HeadLayout,
+    MlpBlock,
+    Norm,
+    Precision,
+    Projection,
+    parameter_names,
+)
+from fusedlayers.ops.encoder.segment import Segment, SegmentOp
+from fusedlayers.ops.program import Request, program_for, run_backward
 from fusedlayers.runtime.host import Chip, Host
 from tests.support.seeds import rng
 
 EPS = 1e-5
-ATTENTION = ("norm1", "out", "q", "k", "v")  # in the order of `BlockInputs`
+POISON = 0x7FFF7FFF  # NaN as any float
+ATTENTION = ("norm1", "out", "q", "k", "v")
 MLP = ("norm2", "linear2", "linear1")
 
 _find = PathFinder.find_spec
@@ -64,44 +72,38 @@ class Array:
 
 
 class ArrayHost(Host):
-    """Fresh buffers are filled with NaN, so a kernel that is skipped or runs out of turn shows."""
+    """Fresh buffers read as NaN, so a kernel that is skipped or runs out of turn shows."""
 
-    def __init__(self, xp, chip):
-        super().__init__(chip, {name: np.dtype(name) for name in ("float32", "float16", "int32", "bool")})
+    def __init__(self, xp, chip, gpu=None):
+        dtypes = {name: np.dtype(name) for name in ("float32", "float16", "int32", "bool")}
+        super().__init__(chip, dtypes, xp.__name__, gpu)
         self.xp = xp
 
     def allocator(self, shape, dtype):
-        return lambda: Array(self.xp.full(shape, np.nan if dtype.kind == "f" else 0, dtype))
+        return lambda: Array(self.xp.full(shape, np.nan if dtype.kind == "f" else POISON, dtype))
 
-    def zeros(self, shape, dtype):
-        return Array(self.xp.zeros(shape, dtype))
+    def view(self, whole, offset, shape, dtype):
+        memory = whole.values.reshape(-1).view("uint8")[offset : offset + math.prod(shape) * dtype.itemsize]
+        return Array(memory.view(dtype).reshape(shape))
 
-    def cast(self, tensor, dtype):
-        return Array(tensor.values.astype(dtype))
+    def layouts(self, tensors):
+        return tuple(
+            (x.shape, x.dtype, self.device, tuple(step // x.dtype.itemsize for step in x.values.strides))
+            for x in tensors
+        )
 
-    def slice(self, axis, start, size, tensor):
-        return self._new(tensor.values[(*[slice(None)] * axis, slice(start, start + size))], tensor.dtype)
+    def zero(self, out):
+        out.values[...] = 0
 
-    def strides(self, tensor):
-        return tuple(step // tensor.dtype.itemsize for step in tensor.values.strides)
+    def copy(self, out, source):
+        out.values[...] = source.values
 
-    def _new(self, values, dtype):
-        return Array(values.astype(dtype, order="C"))
-
-    def _rows(self, tensor, transpose=False):
-        rows = tensor.values.reshape(-1, tensor.shape[-1]).astype("float32")
-        return rows.T if transpose else rows
-
-    def matmul(self, transpose, x, weight, bias):
-        product = self._rows(x) @ self._rows(weight, transpose)
-        return self._new(product if bias is None else product + bias.values, x.dtype)
-
-    def matmul_add(self, transpose, total, x, weight):
-        product = self._rows(x) @ self._rows(weight, transpose)
-        return self._new(total.values + product.reshape(total.shape), total.dtype)
-
-    def matmul_over_rows(self, left, right):
-        return self._new(self._rows(left, True) @ self._rows(right), left.dtype)
+    def matmul(self, transposed, out, left, right, bias, addend):
+        left, right = (
+            x.values.T if flag else x.values for x, flag in zip((left, right), transposed, strict=True)
+        )
+        product = left.astype("float32") @ right.astype("float32")
+        out.values[...] = sum((term.values for term in (bias, addend) if term), product)
 
     def stream(self):
         return 0
@@ -114,16 +116,10 @@ class CupyHost(ArrayHost):
     def __init__(self, cupy):
         device = cupy.cuda.Device()
         count = device.attributes["MultiProcessorCount"]
-        super().__init__(cupy, Chip("cuda", int(device.compute_capability), count))
-        self.index = device.id
+        super().__init__(cupy, Chip("cuda", int(device.compute_capability), count), device.id)
 
     def stream(self):
         return self.xp.cuda.get_current_stream().ptr
-
-    def loading_kernels(self):
-        from fusedlayers.backends.triton.cuda_driver import loading_on
-
-        return loading_on(self.index, self.chip)
 
     def stall(self):
         """Hold this stream for about half a second, so that a launch on any other would run too early."""
@@ -149,27 +145,32 @@ def random_arrays(case):
     return {name: values.astype(case.dtype) for name, values in arrays.items()} | {"key_mask": key_mask}
 
 
+def described_blocks(case):
+    def projection(name):
+        return Projection(f"{name}.weight", f"{name}.bias", out_first=False)
+
+    def block(kind, names, last_field):
+        norm, out, *first = map(projection, names)
+        return kind(tuple(first), out, Norm(*norm[:2], EPS), case.norm_first, 0.0, 0.0, last_field)
+
+    head_size = case.width // case.heads
+    heads = HeadLayout(case.heads, case.heads, head_size, head_size**-0.5)
+    return block(AttentionBlock, ATTENTION, heads), block(MlpBlock, MLP, "silu")
+
+
 def fused_layer(host, case, arrays):
-    tensors = {name: Array(values) for name, values in arrays.items()}
-    common = BlockOptions(case.dtype, case.dtype, case.norm_first, EPS, 0.0, 0.0, weights_out_in=False)
-    stages, names = [], ["x"]
-    for op, options, children, masks in (
-        (AttentionBlock, common._replace(heads=case.heads), ATTENTION, {"key_mask": tensors["key_mask"]}),
-        (MlpBlock, common._replace(activation="silu"), MLP, {}),
-    ):
-        parameters = [f"{child}.{kind}" for child in children for kind in ("weight", "bias")]
-        inputs = BlockInputs(tensors["x"], *(tensors[name] for name in parameters), **masks)
-        call = dispatch.choose(op.name, ("triton",), host.chip, case.dtype, op.obstacle(options, inputs))
-        stages.append(Stage(call, options, inputs))
-        names += parameters
-    chain, linked = link(tensors["x"], None, stages)
-    results = run_forward(host, chain, linked, True)
-    needed = tuple(tensor not in (None, tensors["key_mask"]) for tensor in linked)
-    grads = run_backward(
-        host, chain, kept_for_backward(chain, linked, results), [tensors["upstream"]], needed
+    blocks, varying = described_blocks(case), ("x", "key_mask")
+    fixed = tuple(name for block in blocks for name in parameter_names(block))
+    calls = tuple(
+        dispatch.choose(op, ("triton",), host.chip, case.dtype, None) for op in ("attention", "mlp")
     )
-    found = zip(("output", *names), (results[0], *filter(None, grads)), strict=True)
-    return {name: tensor.values for name, tensor in found}
+    request = Request(SegmentOp.name, "triton", Segment(blocks, Precision()), fixed, calls)
+    names = (*varying, *fixed)
+    tensors, needed = [Array(arrays[name]) for name in names], tuple(name != "key_mask" for name in names)
+    (out, bundle), tape = program_for(host, request, tensors[2:]).forward(varying, tensors, needed)
+    kept = [tensors[index] for index in tape.recording.kept]
+    grads = run_backward(tape, [*kept, bundle, Array(arrays["upstream"])])
+    return {name: x.values for name, x in zip(("output", *names), (out, *grads), strict=True) if x}
 
 
 def plain_layer(xp, case, arrays, stored):
@@ -267,8 +268,7 @@ def use_triton_from_torch():
 
 def main(library, name, path):
     blocking_torch.start()
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
+    from fusedlayers.backends.triton.launch import Tiling
     from fusedlayers.backends.triton.matmul import linear
 
     xp, case, on_gpu = importlib.import_module(library), CASES[name], library == "cupy"
@@ -278,16 +278,14 @@ def main(library, name, path):
     originals = random_arrays(case)
     with (
         xp.cuda.Stream(non_blocking=True) if on_gpu else contextlib.nullcontext(),
-        mock.patch.object(
-            TensorDescriptor, "__post_init__", autospec=True, side_effect=TensorDescriptor.__post_init__
-        ) as descriptors,
+        mock.patch.object(Tiling, "__new__", side_effect=Tiling.__new__) as descriptors,
     ):
         arrays = {key: xp.asarray(values) for key, values in originals.items()}
         with dispatch.trace() as calls:
             ours = fused_layer(host, case, arrays)
         if case.then_torch:
             use_triton_from_torch()
-        if on_gpu:  # again, now that nothing has to compile
+        for _ in range(2 * on_gpu):  # now that nothing has to compile: to build the graphs, and to reuse them
             host.stall()
             ours = fused_layer(host, case, arrays)
         groups = {"ours": ours, "stock": plain_layer(xp, case, arrays, case.dtype)}

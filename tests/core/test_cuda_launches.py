@@ -1,161 +1,114 @@
-"""Direct launches and their graphs, against a stand-in for the CUDA driver that notes what would run."""
+"""Runs of launches and their graphs, against a stand-in for the CUDA driver."""
 
-import ctypes
-import struct
+import os
 import unittest
-from ctypes import c_void_p
 from unittest import mock
 
-from fusedlayers.runtime.cuda import driver, graphs
-from fusedlayers.runtime.cuda.launch import Address, KernelLaunch, LoadedKernel, Scalar, TensorMap
-from fusedlayers.runtime.plan import PlanStage, with_launch_runs
+from fusedlayers.runtime.cuda import launch
+from fusedlayers.runtime.cuda.launch import Address, Float, Integer, KernelLaunch, LaunchRun, TensorMap, Term
+from tests.core.stand_in_driver import MAP, OUT_OF_MEMORY, EncodedMap, Ran, stand_in_driver
+from tests.support.environment import require, run_python
+from tests.support.shapes_only import STREAM
 
-CONTEXT, STREAM = 0x7000_0000_1000, 0x7000_0000_2000
-ARGUMENTS = [
-    Address(2),
-    TensorMap(1, "bfloat16", (512, 256), (128, 64), 3),
-    Scalar("i", -5),
-    Scalar("f", 0.5),
-]
-CODES = "QQif"  # the stand-in keeps a tensor map's address in its first bytes
-
-
-class Driver:
-    def __init__(self):
-        self.ran, self.graphs, self.graph_launches = [], {}, 0
-        self.context, self.capturing = CONTEXT, 0
-
-    def _decode(self, function, programs, arguments):
-        locations = (c_void_p * len(CODES)).from_address(arguments)
-        assert locations[1] % 64 == 0
-        pairs = zip(CODES, locations, strict=True)
-        values = [struct.unpack_from(code, ctypes.string_at(location, 8))[0] for code, location in pairs]
-        return function, programs, *values
-
-    def _new_graph(self, handle, nodes):
-        handle._obj.value = 1 + max(self.graphs, default=0)
-        self.graphs[handle._obj.value] = nodes
-
-    def cuLaunchKernel(self, function, programs, *rest):
-        if not self.context:
-            return 201
-        assert rest[6].value == STREAM
-        self.ran.append(self._decode(function.value, programs, ctypes.addressof(rest[7])))
-        return 0 if programs < 2**31 else 1
-
-    def cuTensorMapReplaceAddress(self, location, address):
-        ctypes.c_uint64.from_address(location.value).value = address.value
-
-    def cuTensorMapEncodeTiled(self, location, dtype, rank, address, sizes, strides, box, *options):
-        assert (dtype, [*sizes], [*strides], [*box]) == (9, [256, 512], [512], [64, 128])
-        self.cuTensorMapReplaceAddress(location, address)
-
-    def cuGraphCreate(self, handle, flags):
-        self._new_graph(handle, [])
-
-    def cuGraphAddKernelNode(self, handle, graph, after, count, node):
-        nodes, node = self.graphs[graph.value], node._obj
-        assert (after._obj.value if count.value else 0) == len(nodes), "each node must follow the one before"
-        nodes.append(self._decode(node.function, node.sizes[0], node.arguments))
-        handle._obj.value = len(nodes)
-
-    def cuGraphInstantiateWithFlags(self, handle, graph, flags):
-        self._new_graph(handle, list(self.graphs[graph.value]))
-
-    def cuGraphLaunch(self, graph, stream):
-        assert stream.value == STREAM
-        self.ran += self.graphs[graph.value]
-        self.graph_launches += 1
-
-    def cuGraphDestroy(self, graph):
-        del self.graphs[graph.value]
-
-    cuGraphExecDestroy = cuGraphDestroy
-
-    def cuCtxGetCurrent(self, context):
-        context._obj.value = self.context
-
-    def cuCtxSetCurrent(self, context):
-        self.context = context.value
-
-    def cuStreamIsCapturing(self, stream, status):
-        status._obj.value = self.capturing
-
-    def cuThreadExchangeStreamCaptureMode(self, mode):
-        pass
-
-    def cuGetErrorString(self, status, name):
-        name._obj.value = b"invalid argument"
-
-
-def launch(function, programs=7):
-    return KernelLaunch(LoadedKernel(c_void_p(function), c_void_p(CONTEXT), 128, 0), programs, ARGUMENTS)
+# A call's values are a zero, the grid, the rows, and the addresses of a matrix and a vector.
+SLOTS = [Term(-2, 0, 0), None, Term(-1, 2, 64)]
+SIZES = [Term(0, 1, 0), Term(0, 2, 0), Term(0, 0, 256), Term(0, 0, -5), Term(0, 2, 2**40)]
+WITH_MAP = [TensorMap(0, 1, 2, "bfloat16", (128, 64), 3), Integer(3, 4), Float(0.5)]
+WITH_VECTOR = [Address(2), Integer(4, 8)]
+SMALL_MAP_FLAGS = ~(1 << 21)
+COMPILE_LAUNCHER = launch.compiled_launcher.__wrapped__
 
 
 class LaunchTest(unittest.TestCase):
     def setUp(self):
-        self.driver = Driver()
-        self.enterContext(mock.patch.object(driver, "library", lambda: self.driver))
-        self.enterContext(mock.patch.object(graphs, "ENABLED", True))
-        graphs.graphs_of.cache_clear()
-        self.addCleanup(graphs.graphs_of.cache_clear)
-        self.run_of_two = graphs.LaunchRun([launch(1), launch(2)])
+        self.driver = self.enterContext(stand_in_driver())
+        self.driver.parameters = {1: [MAP, "i", "f"], 2: "Qq"}
+        self.launches = self.new_run(2)
 
-    def assert_runs(self, matrix, vector):
+    def new_run(self, pairs):
+        kernels = KernelLaunch(0, 1, 128, 1024, WITH_MAP), KernelLaunch(0, 2, 256, 0, WITH_VECTOR)
+        return LaunchRun([(kernel, SLOTS, SIZES) for kernel in kernels * pairs])
+
+    def assert_runs(self, programs=7, rows=512, matrix=2**40, vector=2**41, pairs=2):
         self.driver.ran.clear()
-        self.run_of_two([], [None, matrix, vector], STREAM)
-        self.assertEqual(self.driver.ran, [(function, 7, vector, matrix, -5, 0.5) for function in (1, 2)])
+        self.launches([], [0, programs, rows, matrix, vector], STREAM)
+        tiles = EncodedMap(matrix, SMALL_MAP_FLAGS if rows < 256 else -1, 9, 256, rows, 512, 64, 128, 3)
+        expected = [
+            Ran(1, programs, 128, 1024, (tiles, -5, 0.5)),
+            Ran(2, programs, 256, 0, (vector + rows + 64, rows + 2**40)),
+        ]
+        self.assertEqual(self.driver.ran, expected * pairs)
+        self.assertEqual(self.driver.capture_mode, 0)
 
-    def test_only_addresses_that_recur_get_a_graph_and_each_keeps_its_own(self):
-        for step in range(5):
-            self.assert_runs(2**40, 2**41)
-            self.assert_runs(2**40 + 256, 2**41)
-            self.assert_runs(2**40, 2**42 + 256 * step)
-        self.assertEqual((len(self.driver.graphs), self.driver.graph_launches), (2, 6))
+    def test_one_graph_serves_every_size_and_address_from_the_second_call_on(self):
+        for step in range(1, 6):
+            self.assert_runs(step, 100 * step, 2**40 + 256 * step, 2**41 - 256 * step)
+        self.assertEqual((len(self.driver.graphs), self.driver.graph_launches), (2, 4))  # and its executable
 
-    def test_a_stream_that_is_being_captured_gets_single_launches(self):
-        for self.driver.capturing in (0, 0, 0, 1, 1):
-            self.assert_runs(256, 512)
-        self.assertEqual(self.driver.graph_launches, 1)
+    def test_only_nodes_whose_arguments_changed_are_updated(self):
+        for _ in range(3):
+            self.assert_runs()
+        self.assertEqual(self.driver.updated, [])
+        self.assert_runs(vector=4096)
+        self.assert_runs(vector=4096, matrix=8192)
+        self.assertEqual(self.driver.updated, [1, 3, 0, 2])
 
-    def test_a_thread_without_a_context_is_given_the_kernels(self):
-        for _ in range(4):
-            self.driver.context = None
-            self.assert_runs(256, 512)
-            self.assertEqual(self.driver.context, CONTEXT)
+    def test_a_captured_stream_gets_single_launches_and_the_graph_catches_up(self):
+        for self.driver.capturing, rows in ((0, 8), (1, 8), (0, 8), (1, 300), (0, 300)):
+            self.assert_runs(rows=rows)
+        self.assertEqual(self.driver.graph_launches, 2)
 
-    def test_the_oldest_graph_makes_room(self):
-        with mock.patch.object(graphs, "MAX_GRAPHS", 2):
-            for address in sorted([256, 512, 768] * 3) + [256] * 3:
-                self.assert_runs(address, 4096)
-                self.assertLessEqual(len(self.driver.graphs), 2)
-        self.assertEqual(self.driver.graph_launches, 4)
+    def test_a_thread_gets_the_kernels_context_and_then_its_own_back(self):
+        for context in (0, 0, 4096):
+            self.driver.contexts = [context]
+            self.assert_runs()
+            self.assertEqual(self.driver.contexts, [context])
 
-    def test_addresses_that_soon_change_again_get_few_graphs(self):
-        with mock.patch.object(graphs, "_FIRST_BUILDS", 2):
-            for call in range(640):
-                self.assert_runs(256 * (1 + call // 3), 256)
-        self.assertIn(len(self.driver.graphs), range(10, 13))
-
-    def test_a_graph_that_cannot_be_built_is_done_without(self):
-        self.driver.cuGraphInstantiateWithFlags = lambda *_: 2
-        for _ in range(4):
-            self.assert_runs(256, 512)
+    def test_a_short_run_gets_no_graph(self):
+        self.launches = self.new_run(1)
+        for _ in range(3):
+            self.assert_runs(pairs=1)
         self.assertEqual(self.driver.graphs, {})
 
-    def test_a_failed_launch_raises(self):
-        with self.assertRaisesRegex(
-            RuntimeError, "cuLaunchKernel failed with CUDA error 1: invalid argument"
-        ):
-            launch(1, 2**31)([], [None, 256, 512], STREAM)
+    def test_graphs_can_be_turned_off(self):
+        with mock.patch.object(launch, "USES_GRAPHS", False):
+            self.launches = self.new_run(2)
+        for _ in range(3):
+            self.assert_runs()
+        self.assertEqual(self.driver.graphs, {})
 
-    def test_a_run_allocates_first_and_releases_last(self):
-        steps = [launch(1), launch(2), print, launch(3)]
-        stages = [PlanStage([(place, int)], [], step, [place]) for place, step in enumerate(steps)]
-        run, *rest = with_launch_runs(stages)
-        self.assertEqual(
-            (run.allocations, run.step.launches, run.releases), ([(0, int), (1, int)], steps[:2], [0, 1])
-        )
-        self.assertEqual(rest, stages[2:])
-        with mock.patch.object(graphs, "ENABLED", False):
-            self.assertEqual(with_launch_runs(stages), stages)
+    def test_a_graph_that_cannot_be_built_is_done_without(self):
+        for self.driver.graph_status in (OUT_OF_MEMORY, OUT_OF_MEMORY, 0):
+            self.assert_runs()
+        self.assertEqual(self.driver.graphs, {})
+
+    def test_a_graph_goes_with_its_run(self):
+        for _ in range(2):
+            self.assert_runs()
+        self.assertTrue(self.driver.graphs)
+        del self.launches
+        self.assertEqual(self.driver.graphs, {})
+
+    def test_a_failure_raises_and_leaves_the_run_usable(self):
+        message = "a kernel launch failed with CUDA error 1: invalid argument"
+        with self.assertRaisesRegex(RuntimeError, message):
+            self.assert_runs(programs=2**31)
+        self.assert_runs()
+        for _ in range(2):  # the second call's values are those that the first left bound
+            with self.assertRaisesRegex(RuntimeError, message):
+                self.assert_runs(rows=64, matrix=2**40 + 2)
+        self.assert_runs(rows=64)
+
+    def test_a_compiler_that_fails_is_named(self):
+        with mock.patch.dict(os.environ, CC="false"), self.assertRaisesRegex(OSError, "false failed"):
+            COMPILE_LAUNCHER()
+
+
+class CompiledPlanTest(unittest.TestCase):
+    def test_kernels_get_the_parameters_that_their_ptx_declares(self):
+        require("triton")
+        if "sm_90" in os.environ.get("FUSEDLAYERS_TEST_SKIP_CHIPS", "").split(","):
+            self.skipTest("FUSEDLAYERS_TEST_SKIP_CHIPS lists sm_90")
+        result = run_python("-m", "tests.core.packed_arguments", FUSEDLAYERS_TEST_COMPILE_ONLY="1")
+        self.assertEqual(result.returncode, 0, result.stderr[-3000:])
+        self.assertRegex(result.stdout, r"^[1-9]\d+ launches, [1-9]\d* tensor maps, [1-9]\d* graph launches")

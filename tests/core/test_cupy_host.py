@@ -4,11 +4,9 @@ import os
 import tempfile
 import unittest
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
-from fusedlayers.runtime.host import Chip
 from tests.core.array_host import CASES
 from tests.support.accuracy import assert_accurate
 from tests.support.environment import ROOT, for_each, installed, run_python
@@ -60,34 +58,3 @@ class CupyHostTest(LayerOnArrays):
     @unittest.skipUnless(installed("torch"), "needs torch")
     def test_torch_can_use_triton_between_two_runs(self):
         self.check_layer("cupy", "then_torch")
-
-
-@needs_triton
-class ActiveDriverTest(unittest.TestCase):
-    """What loading leaves as Triton's process-wide driver, with CUDA itself mocked."""
-
-    def setUp(self):
-        from fusedlayers.backends.triton import cuda_driver
-
-        self.config, self.tritons_own = cuda_driver.driver, mock.Mock()
-        self.enterContext(mock.patch.multiple(self.config, _active=None, _default=self.tritons_own))
-        self.enterContext(mock.patch.multiple(cuda_driver, _utilities=mock.Mock(), _primary_context=str))
-        self.cuda = self.enterContext(mock.patch.object(cuda_driver, "call_cuda"))
-        self.loading = cuda_driver.loading_on(3, Chip("cuda", 90, 132))
-
-    def test_the_device_is_ours_only_while_loading(self):
-        with self.loading:
-            self.assertEqual(self.config.active.get_current_device(), 3)
-            self.assertEqual(self.config.active.get_current_target().arch, 90)
-            utilities = self.config.active.utils
-        self.assertIs(self.config.active.utils, utilities)
-        self.assertIs(self.config.active.get_current_device, self.tritons_own.get_current_device)
-        self.assertIs(self.config.active.get_current_stream, self.tritons_own.get_current_stream)
-
-    def test_an_active_driver_and_context_come_back_after_a_failure(self):
-        self.config.set_active(self.tritons_own)
-        with self.assertRaises(MemoryError), self.loading:
-            raise MemoryError
-        self.assertIs(self.config.active, self.tritons_own)
-        functions = [call.args[0] for call in self.cuda.call_args_list]
-        self.assertEqual(functions, ["cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"])

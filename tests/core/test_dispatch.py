@@ -81,7 +81,7 @@ class DispatchTest(unittest.TestCase):
 
     def test_the_core_imports_no_framework(self):
         code = (
-            "import sys, fusedlayers.ops.attention, fusedlayers.backends.triton.backend\n"
+            "import sys, fusedlayers.encoder.prepare, fusedlayers.backends.triton.backend\n"
             "import fusedlayers.backends.nki.forward\n"
             "print([name for name in ('torch', 'paddle', 'nki') if name in sys.modules])"
         )
