@@ -13,7 +13,8 @@ from torch import Tensor
 from benchmarks.workloads import DTYPE
 from fusedlayers.ops.mhc import ALPHAS
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
-from fusedlayers_torch import HyperConnection, bridge, functional
+from fusedlayers_torch import HyperConnection, functional
+from fusedlayers_torch.framework import TORCH
 
 Form = Callable[..., Tensor]  # called with the problem's tensors
 _EPS, _SINKHORN_EPS, _SINKHORN_REPEAT = 1e-5, 1e-6, 20
@@ -62,7 +63,7 @@ def residual_norm(rows: int, width: int) -> Problem:
     options = ResidualNormOptions("bfloat16", _EPS, 0.0)
 
     def ours(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return bridge.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, weight, bias, None))
+        return TORCH.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, weight, bias, None))
 
     def plain(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x + residual, (width,), weight, bias, _EPS)

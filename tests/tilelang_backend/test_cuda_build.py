@@ -18,7 +18,7 @@ from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
 from fusedlayers import use_backend
 from fusedlayers.backends.tilelang import backend, launch
 from fusedlayers.runtime.host import Chip
-from fusedlayers_torch import bridge, functional
+from fusedlayers_torch import framework, functional
 from fusedlayers_torch.host import TorchHost
 from tests.tilelang_backend.test_pytorch import residual_norm
 
@@ -34,7 +34,7 @@ def on_the_chip(function, *arguments):
     """Plans forward and backward for `CHIP`, although the tensors are on the CPU."""
     host = TorchHost(torch.device("cpu"))
     host.chip = CHIP
-    with mock.patch.object(bridge, "host_for", lambda device: host), use_backend("tilelang"):
+    with mock.patch.object(framework, "host_for", lambda device: host), use_backend("tilelang"):
         results = function(*arguments)
         results = results if isinstance(results, tuple) else [results]
         torch.autograd.backward(results, [torch.empty_like(result) for result in results])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
-from fusedlayers_torch import bridge
+from fusedlayers_torch.framework import TORCH
 from tests.ops import ada_norm
 from tests.ops.ada_norm import AdaNormSuite
 from tests.ops.harness import Draws, OpSuite
@@ -18,7 +18,7 @@ from tests.tilelang_backend.residual_norm import ResidualNormSuite, arguments, f
 
 def residual_norm(x, residual, weight, bias, branch_bias, rate=0.0):
     options = ResidualNormOptions(str(residual.dtype).removeprefix("torch."), 1e-5, rate)
-    return bridge.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, weight, bias, branch_bias))
+    return TORCH.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, weight, bias, branch_bias))
 
 
 class AdaNormTest(AdaNormSuite, TorchOps):

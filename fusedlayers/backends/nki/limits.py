@@ -21,14 +21,14 @@ def obstacle(op: str, options: Any, inputs: Any) -> str | None:
         return f"it has no kernel for {op}"
     if 0 in inputs.x.shape:
         return "there are no tokens"
+    if option := unknown_option(options, _KNOWN_OPTIONS):
+        return f"it does not know the option {option}"
     if op == "residual_norm":
         if inputs.x.shape[-1] > MAX_WIDTH:
             return f"the width is above {MAX_WIDTH}"
         return _NO_DROPOUT if options.dropout else None
     if options.inner_dropout or options.dropout:
         return _NO_DROPOUT
-    if option := unknown_option(options, _KNOWN_OPTIONS):
-        return f"it does not know the option {option}"
     return _size_obstacle("width", inputs.x.shape[-1], MAX_WIDTH) or (
         _attention_obstacle(options, inputs)
         if op == "attention"

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
-from fusedlayers_torch import bridge
+from fusedlayers_torch.framework import TORCH
 from tests.neuron.pytorch.support import (
     FUSED,
     ONE_TILE,
@@ -92,7 +92,7 @@ class LayerTest(NeuronTest):
     def test_a_parameter_of_the_wrong_shape_is_refused(self):
         layer, inputs = layer_and_inputs()
         layer.self_attn.in_proj_bias = nn.Parameter(torch.zeros(512))
-        with self.on_nki([]), self.assertRaisesRegex(RuntimeError, r"in_bias has shape \[512\]"):
+        with self.on_nki([]), self.assertRaisesRegex(RuntimeError, r"in_proj_bias has shape \[512\]"):
             output(patched(layer), inputs)
 
 
@@ -118,7 +118,7 @@ class NormTest(NeuronTest):
             return {"output": F.layer_norm(summed, shape[-1:], weight, offset, 1e-3).double().numpy()}
 
         with self.on_nki(["nki"], cores):
-            ours = bridge.run_op(
+            ours = TORCH.run_op(
                 ResidualNorm, ResidualNormOptions(dtype, 1e-3, 0.0), ResidualNormInputs(**tensors)
             )
         self.assertEqual(ours.dtype, getattr(torch, dtype))
