@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.nki import limits as nki_limits
+from fusedlayers.backends.protocols.common import Backend
 from fusedlayers.backends.tilelang import limits as tilelang_limits
 from fusedlayers.runtime.host import Chip
 
@@ -148,7 +149,7 @@ def _choose_automatically(op: str, chip: Chip, dtype: str, obstacle: str | None)
 def _refusal(name: str, chip: Chip, dtype: str) -> str | None:
     known = _KERNEL_BACKENDS[name]
     try:
-        backend = load_backend(name)
+        backend: Backend = load_backend(name)
     except ImportError as error:
         return f"{name} does not import ({error}); {known.install}"
     if chip.vendor not in known.vendors:

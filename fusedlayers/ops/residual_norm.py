@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
-from fusedlayers.backends.protocols.norm import NormWeights, Residual
+from fusedlayers.backends.protocols.norm import NormKernels, NormWeights, Residual
 from fusedlayers.ops.op import Grads, Layout, Op, norm_input_dtype, rows_obstacle
 from fusedlayers.runtime.host import Tensor
 from fusedlayers.runtime.planner import Slot
@@ -38,6 +38,7 @@ class ResidualNorm(Op):
     Options = ResidualNormOptions
     Inputs = ResidualNormInputs
     Saved = ResidualNormSaved
+    kernels: NormKernels
 
     @classmethod
     def obstacle(cls, options: ResidualNormOptions, inputs: ResidualNormInputs) -> str | None:

@@ -1,11 +1,15 @@
-"""The stand-alone ops' launchers have the parameters of their Protocols, against which mypy checks calls."""
+"""Launchers have the parameter names and defaults of their Protocols. mypy checks only their types."""
 
 import inspect
 import unittest
 
 from fusedlayers.backends.protocols.ada_norm import AdaNormKernels
+from fusedlayers.backends.protocols.attention import AttentionKernels
 from fusedlayers.backends.protocols.loss import LossKernels
+from fusedlayers.backends.protocols.matmul import MatmulKernels
 from fusedlayers.backends.protocols.mhc import MhcKernels
+from fusedlayers.backends.protocols.norm import NormKernels, SumKernels
+from fusedlayers.backends.protocols.tokens import TokenKernels
 from fusedlayers.dispatch import load_backend
 from tests.support.environment import require
 
@@ -24,4 +28,5 @@ def assert_meets(backend, *protocols):
 class OpProtocolTest(unittest.TestCase):
     def test_triton(self):
         require("triton")
-        assert_meets(load_backend("triton"), AdaNormKernels, LossKernels, MhcKernels)
+        assert_meets(load_backend("triton"), AdaNormKernels, LossKernels, MhcKernels, SumKernels)
+        assert_meets(load_backend("triton"), AttentionKernels, MatmulKernels, NormKernels, TokenKernels)

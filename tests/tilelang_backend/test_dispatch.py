@@ -9,6 +9,7 @@ import torch
 from fusedlayers import BackendError, dispatch, trace, use_backend
 from fusedlayers.backends.protocols.ada_norm import AdaNormKernels
 from fusedlayers.backends.protocols.mhc import MhcKernels
+from fusedlayers.backends.protocols.norm import NormKernels, SumKernels
 from fusedlayers.backends.tilelang import backend, launch, limits
 from fusedlayers.runtime.host import CPU, Chip
 from tests.core.test_op_protocols import assert_meets
@@ -77,7 +78,7 @@ class DispatchTest(OpSuite, TorchOps):
                 self.assertEqual(limits.obstacle(op, options, None), "it does not implement the option new")
 
     def test_its_launchers_meet_the_protocols(self):
-        assert_meets(backend, AdaNormKernels, MhcKernels)
+        assert_meets(backend, AdaNormKernels, MhcKernels, NormKernels, SumKernels)
 
     def test_refusals(self):
         self.assertIn("no bfloat16", backend.refusal(CPU, "bfloat16"))

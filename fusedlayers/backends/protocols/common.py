@@ -1,10 +1,16 @@
-"""Records that several kernel families take."""
+"""What every back end provides, and records that several kernel families take."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Slot
 
 ROW_TILE = 128  # no kernel takes more rows at a time
+
+
+class Backend(Protocol):
+    def refusal(self, chip: Chip, dtype: str) -> str | None:
+        """Why none of its kernels can run on this chip in this dtype, if none can."""
 
 
 class Rows(NamedTuple):

@@ -5,8 +5,7 @@ import sys
 import torch
 
 from fusedlayers import BackendError, trace, use_backend
-from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
-from fusedlayers_torch import bridge
+from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.functional import cross_entropy
 from tests.neuron.pytorch.stand_in import simulated_device
 from tests.neuron.pytorch.support import FUSED, ONE_TILE, NeuronTest, layer_and_inputs
@@ -94,10 +93,10 @@ class RefusalTest(NeuronTest):
             cross_entropy(logits, labels)
 
     def test_another_back_end_never_gets_a_foreign_device(self):
-        inputs = ResidualNormInputs(torch.zeros(4, 128, device="meta"), None, None, None, None)
-        arguments = ResidualNorm, ResidualNormOptions("float32", 1e-5, 0.0), inputs
-        with simulator(), use_backend("triton", "nki", "portable"), torch.no_grad():
-            self.assertEqual(bridge.choose(*arguments).backend, "portable")
+        def chosen(x):
+            return TORCH.choose("residual_norm", x, "float32", None, ()).backend
+
+        with simulator(), use_backend("triton", "nki", "portable"):
+            self.assertEqual(chosen(torch.zeros(4, 128, device="meta")), "portable")
             with simulated_device():
-                on_neuron = inputs._replace(x=torch.zeros(4, 128))
-                self.assertEqual(bridge.choose(*arguments[:2], on_neuron).backend, "nki")
+                self.assertEqual(chosen(torch.zeros(4, 128)), "nki")
