@@ -1,4 +1,4 @@
-"""Which Protocols each back end meets. Only mypy reads this, since importing a back end needs its toolchain."""
+"""Which Protocols each back end meets. Only mypy reads this, as each import needs a toolchain."""
 
 from typing import TYPE_CHECKING, Protocol
 
