@@ -45,7 +45,7 @@ def asked_launches(case):
 
 
 def check_launch(host, asked, ran):
-    assert (ran.programs, ran.threads) == (example_of(asked.programs), 32 * asked.spec.warps), (asked, ran)
+    assert ran.programs == example_of(asked.programs), (asked, ran)
     found = list(ran.arguments)
     for index, slot in enumerate(asked.tensors):
         if slot is None:
@@ -70,9 +70,12 @@ def check_launch(host, asked, ran):
 
 
 def main(driver):
+    threads = {}
+
     def load(kernel, gpu):
         declared = re.search(r"\.entry \w+\((.*?)\)", kernel.asm["ptx"], re.DOTALL)[1].split(",")
         driver.parameters[id(kernel)] = [_CODES[re.search(r"\.([buf]\d+) ", line)[1]] for line in declared]
+        threads[id(kernel)] = int(re.search(r"\.(?:req|max)ntid (\d+)", kernel.asm["ptx"])[1])
         return id(kernel)
 
     host, recordings, launches, maps = ShapesOnlyHost(CHIP), set(), 0, 0
@@ -88,6 +91,7 @@ def main(driver):
         recordings.add(tape.recording)
         for asked, ran in zip(asked_launches(case), driver.ran, strict=True):
             check_launch(host, asked, ran)
+            assert ran.threads == threads[ran.function], ran
             launches, maps = (
                 launches + 1,
                 maps + sum(isinstance(value, EncodedMap) for value in ran.arguments),
