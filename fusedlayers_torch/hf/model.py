@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedlayers import dispatch
 from fusedlayers.encoder.batch import Batch
 from fusedlayers.encoder.families import Family
 from fusedlayers.encoder.job import Job
@@ -86,6 +87,8 @@ class ModelReader:
         """Only if every block runs on the same kernels."""
         like = self.weight(layers)
         if like is None or batch.reason or TORCH.conditions(like).reason:
+            return None
+        if dispatch.NKI in dispatch.named_backends:  # it needs the hidden states' shape
             return None
         job = prepare(self.source, model, like, batch, grid, embeds)
         return job if job is not None and job.route.is_one_plan else None
