@@ -100,8 +100,8 @@ def segment_calls(tensor, case):
 
     segment, batch, length = _description(case, parameter), case.batch, case.length
     if case.embeddings:
-        varying = {name: tensor(1, length, dtype="int64") for name in ("position_ids", "token_type_ids")}
-        varying["input_ids"] = tensor(batch, length, dtype="int64")
+        varying = {"input_ids": tensor(batch, length, dtype="int64")}  # the first input sets the batch size
+        varying |= {name: tensor(1, length, dtype="int64") for name in ("position_ids", "token_type_ids")}
     else:
         grid = (length, batch) if case.sequence_first else (batch, length)
         varying = {"x": floats(*grid, case.heads * case.head_size)}
