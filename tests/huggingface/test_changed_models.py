@@ -61,7 +61,10 @@ class ChangeTest(HuggingFaceTest):
     def test_a_hook_added_after_a_call_sees_the_padded_batch_in(self, variant):
         path, expected = variant
         stock, inputs = stock_model(), model_inputs()
-        fused, factors = patched(stock, skip_padding=True), torch.arange(39, device=DEVICE).view(3, 13, 1) / 39
+        fused, factors = (
+            patched(stock, skip_padding=True),
+            torch.arange(39, device=DEVICE).view(3, 13, 1) / 39,
+        )
         with self.on_triton(), torch.no_grad():
             fused(**inputs)
         for model in (stock, fused):

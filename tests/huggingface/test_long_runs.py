@@ -12,7 +12,13 @@ from torch.distributed.tensor import DTensor
 
 from fusedlayers.ops import program
 from fusedlayers_torch import warm_up
-from tests.huggingface.support import VOCABULARY, HuggingFaceTest, model_inputs, stock_model, zeroed_at_padding
+from tests.huggingface.support import (
+    VOCABULARY,
+    HuggingFaceTest,
+    model_inputs,
+    stock_model,
+    zeroed_at_padding,
+)
 from tests.pytorch.support import DEVICE, patched
 from tests.support.cases import fresh_plans
 from tests.support.environment import ON_GPU, for_each, needs_gpu

@@ -135,10 +135,12 @@ class BackwardTest(TorchTest):
     @for_each(
         zeros_with_no_memory=torch.sgn,
         negated_lazily=lambda out: torch.complex(out.detach(), out).conj().imag,
-        sparse=lambda out: nn.functional.embedding(
-            torch.arange(15, device=DEVICE).view(3, 5), out.flatten(0, 1), sparse=True
-        ).detach()
-        + out,
+        sparse=lambda out: (
+            nn.functional.embedding(
+                torch.arange(15, device=DEVICE).view(3, 5), out.flatten(0, 1), sparse=True
+            ).detach()
+            + out
+        ),
         broadcast=lambda out: out.sum(1, keepdim=True).expand_as(out),
     )
     def test_a_gradient_that_is(self, after):

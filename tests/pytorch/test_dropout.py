@@ -10,12 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import dispatch
-from fusedlayers.backends.protocols import common
 from fusedlayers.backends.protocols.attention import Attention, Columns, Heads, Sequences
 from fusedlayers.backends.protocols.common import Dropout, Rows
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.protocols.norm import Residual
 from fusedlayers.encoder.description import HeadLayout
+from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import (
     DEVICE,
@@ -37,13 +37,14 @@ KERNELS = dispatch.load_backend("triton")
 HOST = host_for(torch.empty(0, device=DEVICE).device)
 
 
-draw_seed = HOST.draw_seed
+def draw_seed():
+    return TORCH.draw_seed(torch.empty(0, device=DEVICE))
 
 
-def residual_mask(seed, rate, rows, width, site=0):
+def residual_mask(seed, rate, rows, width, site=2):
     def program(plan, slots):
         out = plan.empty((rows, width), plan.float32)
-        residual = Residual(plan.zeros((rows, width), plan.float32), None, Dropout(rate, slots[1], 2 + site))
+        residual = Residual(plan.zeros((rows, width), plan.float32), None, Dropout(rate, slots[1], site))
         KERNELS.norm_forward(plan, Rows(rows), slots[0], out, None, residual)
         return [out]
 
@@ -52,7 +53,7 @@ def residual_mask(seed, rate, rows, width, site=0):
 
 def activation_mask(seed, rate, rows, width):
     def program(plan, slots):
-        activation = Activation("relu", False, Dropout(rate, slots[2], 1))
+        activation = Activation("relu", False, Dropout(rate, slots[2], 3))
         return KERNELS.activated_linear(plan, Rows(rows), slots[0], slots[1], True, None, activation, False)
 
     ones = [torch.ones(count, 1, device=DEVICE) for count in (rows, width)]
@@ -63,11 +64,11 @@ def attention_mask(seed, rate, batch, heads, length):
     """With equal scores and one-hot values, the context shows which weights survived."""
 
     def program(plan, slots):
-        sequences = Sequences(batch, length, common.Rows(batch * length))
+        sequences = Sequences(batch, length, Rows(batch * length))
         context = plan.empty((batch, length, heads, 64), torch.float16)
         qkv = Heads(*(Columns(slots[0], part * heads * 64) for part in range(3)))
         attention = Attention(
-            sequences, HeadLayout(heads, heads, 64, 0.125), False, common.Dropout(rate, slots[1], 0)
+            sequences, HeadLayout(heads, heads, 64, 0.125), False, Dropout(rate, slots[1], 1)
         )
         KERNELS.attention_forward(plan, qkv, attention, context, None)
         return [context]
@@ -148,7 +149,7 @@ class StatisticsTest(TorchTest):
         ]
         masks = [*attention_mask(seed, 0.5, 2, 2, 64).flatten(0, 1)]
         masks += [residual_mask(other, 0.5, 64, 64) for other in (seed, *neighbours)]
-        masks += [residual_mask(seed, 0.5, 64, 64, site=1), activation_mask(seed, 0.5, 64, 64)]
+        masks += [residual_mask(seed, 0.5, 64, 64, site=4), activation_mask(seed, 0.5, 64, 64)]
         spectra = [torch.fft.fft2(deviations(mask, 0.5)) for mask in masks]
         for first, second in itertools.combinations(spectra, 2):
             self.assert_standard_normal(torch.fft.ifft2(first * second.conj()).real / 64, "correlation")
@@ -184,7 +185,7 @@ class LayerDropoutTest(TorchTest):
             attention_mask(seed, rates[0], case.batch, case.heads, case.length).contiguous(),
             residual_mask(seed, rates[1], rows, case.width),
             activation_mask(seed, rates[2], rows, case.ffn),
-            residual_mask(seed, rates[3], rows, case.width, site=1),
+            residual_mask(seed, rates[3], rows, case.width, site=4),
         )
 
         def reference(layer, inputs):

@@ -44,7 +44,10 @@ class PlanCountTest(TorchTest):
     @for_each(**MODES)
     def test_other_sizes_make_no_plan_in(self, mode):
         stock = stock_encoder(CASE)
-        for fused, reference in ((patched(stock), stock), (patched(stock, skip_padding=True), zeroing_padding(stock))):
+        for fused, reference in (
+            (patched(stock), stock),
+            (patched(stock, skip_padding=True), zeroing_padding(stock)),
+        ):
             with self.on_triton(), mode():
                 results(fused, layer_inputs(CASE))
                 for batch, length in ((2, 19), (5, 4)):
@@ -54,7 +57,9 @@ class PlanCountTest(TorchTest):
                     recording.assert_not_called()
                     with torch.enable_grad():  # keeps the stock stack off its fast path
                         expected = results(reference, inputs)
-                    torch.testing.assert_close(ours, {name: expected[name] for name in ours}, atol=1e-4, rtol=0)
+                    torch.testing.assert_close(
+                        ours, {name: expected[name] for name in ours}, atol=1e-4, rtol=0
+                    )
 
     def test_inference_is_one_plan(self):
         fused = patched(deep_encoder(5), skip_padding=True)
@@ -69,7 +74,9 @@ class PlanCountTest(TorchTest):
             out = fused(**layer_inputs(CASE))
         with counted_runs() as run:
             for layer in fused.layers:
-                layer.linear1.weight.register_post_accumulate_grad_hook(lambda _: ready.append(run.call_count))
+                layer.linear1.weight.register_post_accumulate_grad_hook(
+                    lambda _: ready.append(run.call_count)
+                )
             out.sum().backward()
         self.assertEqual(ready, [1, 2, 2, 3, 3])
 
