@@ -108,6 +108,7 @@ class CudaBuildTest(unittest.TestCase):
         (self.folder / "libcuda.a").write_text("!<arch>\n")  # TileLang links the driver, but calls none of it
         with (
             mock.patch.dict(os.environ, LIBRARY_PATH=str(self.folder)),
+            torch.no_grad(),  # backward's kernel would be loaded first, and loading it asks the driver
             self.assertRaisesRegex(RuntimeError, "^add_to_streams did not launch: .*(driver|device)"),
         ):
             on_the_chip(functional.mhc_post, empty(9, 2560), empty(9, 4), empty(9, 4, 2560))
