@@ -114,11 +114,10 @@ class Batch:
     def _indexed(self, backend: str, may_wait: bool) -> dict[str, Tensor]:
         """Reading the token count lets training keep activations for the real tokens only."""
         given = {VISIBLE if self.marks_real else PADDING: self.key_mask}
-        index = TokenIndex(*self.framework.run(Request(IndexTokens.name, backend, None, ()), given, []))
+        index: Any = TokenIndex(*self.framework.run(Request(IndexTokens.name, backend, None, ()), given, []))
         inputs = {"token_rows": index.token_rows, "cu_seqlens": index.cu_seqlens, "origins": index.origins}
         if may_wait:
-            counts: Any = index.counts
-            rows, _, is_biased = counts.tolist()
+            rows, _, is_biased = index.counts.tolist()
             inputs["origins"] = index.origins[: max(rows, 1)]
         else:
             inputs["counts"], is_biased = index.counts, self.may_have_bias()

@@ -139,5 +139,5 @@ def _remember(
     kept = routes if len(routes) < _MOST_ROUTES else {}
     # A new dictionary, since a shallow copy of the module shares the old one.
     vars(module)[ROUTES] = _Routes(
-        {**kept, key: _Remembered(watch, framework.guard(read), job and job.route)}
+        {**kept, key: _Remembered(watch, framework.guard(read), job.route if job else None)}
     )
