@@ -56,7 +56,7 @@ CASES = {
         odd_width=SegmentCase(head_size=45, heads=17, packed="host"),
     ),
 }
-EVERY_SIZE_CLASS = set(CASES) if THOROUGH else {"packed_bert_autocast", "packed_inference"}
+EVERY_SIZE_CLASS = set(CASES) if THOROUGH else {"packed_inference"}
 
 
 def compile_case(chip, name):
