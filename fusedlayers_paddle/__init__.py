@@ -19,12 +19,15 @@ __all__ = [
     "functional",
     "load_checkpoint",
     "patch_model",
+    "release_plans",
     "unpatch_model",
+    "warm_up",
 ]
 
 if _problem := why_paddle_is_unusable():
     __getattr__ = missing_framework(__all__, _problem)
 else:
+    from fusedlayers.ops.program import release_plans
     from fusedlayers_paddle import functional
     from fusedlayers_paddle.ada_norm import AdaLayerNormZero
     from fusedlayers_paddle.checkpoints import export_checkpoint, load_checkpoint
@@ -39,3 +42,4 @@ else:
     from fusedlayers_paddle.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
     from fusedlayers_paddle.mhc import HyperConnection
     from fusedlayers_paddle.patch import patch_model, unpatch_model
+    from fusedlayers_paddle.warm_up import warm_up

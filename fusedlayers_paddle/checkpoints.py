@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import nn
 
 from fusedlayers.checkpoints import LAYOUTS, PADDLE, TORCH, Arrays, convert_checkpoint, refuse_keys
+from fusedlayers_paddle import compat
 from fusedlayers_paddle.layer_inputs import check_model
 
 _SAVED_NAMES = "StructuredToParameterName@@"  # `paddle.save` adds this entry, which holds no weights
@@ -29,7 +29,7 @@ def load_checkpoint(model: nn.Layer, state: Mapping[str, Any], layout: str) -> N
         shape, dtype = list(arrays[key].shape), arrays[key].dtype
         if shape != list(parameter.shape):
             raise ValueError(f"{key} has shape {list(parameter.shape)}, but the checkpoint gives {shape}")
-        if paddle.pir.core.convert_np_dtype_to_dtype_(dtype) != parameter.dtype:
+        if compat.dtype_of(arrays[key]) != parameter.dtype:
             raise ValueError(f"{key} has dtype {parameter.dtype}, but the checkpoint gives {dtype}")
     for key, parameter in parameters.items():
         parameter.set_value(arrays[key])

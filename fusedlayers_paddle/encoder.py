@@ -2,18 +2,40 @@
 
 from typing import Any
 
-import paddle
 from paddle import Tensor, nn
 
-from fusedlayers.encoder.layer import run_layer
-from fusedlayers.encoder.padding import check_skip_padding
-from fusedlayers_paddle import bridge
-from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
-from fusedlayers_paddle.framework import PADDLE, plan_packing
+from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.prepare import Source, prepare
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.route import Style
+from fusedlayers_paddle import compat
+from fusedlayers_paddle.encoder_layer import FAMILY, FusedTransformerEncoderLayer, batch_identity
+from fusedlayers_paddle.framework import PADDLE
+from fusedlayers_paddle.kinds import KINDS, MODULES
+from fusedlayers_paddle.layer_inputs import describe_batch, widens_batch
+
+_Stock = nn.TransformerEncoder
+_FUSED_FORWARD = FusedTransformerEncoderLayer.forward
+
+
+def _read(reader: Reader, stack: nn.Layer, skip_padding: bool) -> Style | None:
+    look, layers = reader.look, reader.plain_layers(stack, FAMILY.layers, FAMILY.module)
+    if layers is None or not reader.keeps_method(_Stock, "forward", _Stock):
+        return None
+    for index, layer in enumerate(layers):
+        if look.member(look.type_of(layer), "forward") is not _FUSED_FORWARD:
+            return None
+        if look.entry(look.own(layer, "_config"), "skip_padding") and not skip_padding:
+            return None
+        reader.read_layer(layer, FAMILY, nn.TransformerEncoderLayer, f"{FAMILY.layers}.{index}.")
+    return Style("src")
+
+
+_SOURCE = Source(PADDLE, KINDS, _read)
 
 
 class FusedTransformerEncoder(nn.TransformerEncoder):
-    """`paddle.nn.TransformerEncoder` with fused layers. With `skip_padding` it packs once for the stack."""
+    """`paddle.nn.TransformerEncoder` with fused layers. It runs them together, unless they have hooks."""
 
     skip_padding = False
 
@@ -34,30 +56,41 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
     def forward(self, src: Tensor, src_mask: Tensor | None = None, cache: Any = None) -> Any:  # type: ignore[override]
         return self._dispatch(src, src_mask, cache)
 
-    @bridge.untranslated
+    @compat.untranslated
     def _dispatch(self, src: Tensor, mask: Tensor | None, cache: Any) -> Any:
+        if cache is not None or not PADDLE.is_tensor(src):
+            return _Stock.forward(self, src, mask, cache)
         layers: list[Any] = list(self.layers)
-        fused = [layer for layer in layers if type(layer).forward is FusedTransformerEncoderLayer.forward]
-        packing = None
-        if self.skip_padding and cache is None:
-            if fused and paddle.in_dynamic_mode():
-                fused[0]._check_arguments(src, mask, None)
-            packing = plan_packing(src, mask)
-        if packing is None:
-            return nn.TransformerEncoder.forward(self, src, mask, cache)
+        lead = next(filter(_is_fused, layers), None)
+        if lead is not None:
+            lead._check_arguments(src, mask)
+        if widens_batch(mask, src) or (lead is None and not self.skip_padding):
+            return _Stock.forward(self, src, mask)
 
-        watched = any(
-            layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in vars(layer)
-            for layer in layers
-        )
-        if paddle.in_dynamic_mode() and len(fused) == len(layers) and not watched:
-            x = packing.pack(src)
-            for layer in layers:
-                attention, mlp = layer._blocks(x, mask, [None], src.shape[1])
-                x = run_layer(PADDLE, x, attention, mlp, packing)
-            x = packing.unpack(x)
-        else:  # hooks and other layers expect the padded batch
-            x = packing.zero_padding(src)
-            for layer in layers:
-                x = layer(x, src_mask=mask, **{"_packing": packing} if layer in fused else {})
-        return packing.zero_padding(x if self.norm is None else self.norm(x))
+        batch = describe_batch(src, mask, self.skip_padding)
+        job = prepare(_SOURCE, self, src, batch, src.shape, self.skip_padding)
+        if job is not None:
+            x = job.run(src, lambda index, kind, x: layers[index]._original(kind, x, mask, []))
+            if self.norm is None:
+                return x
+            x = self.norm(x)
+        elif batch.skips_padding:
+            x = self._run_layer_by_layer(batch.zero_padding(src), mask, batch)
+        else:
+            return _Stock.forward(self, src, mask)
+        is_same_batch = PADDLE.is_tensor(x) and x.shape[:-1] == src.shape[:-1]  # a hook may drop sequences
+        return batch.zero_padding(x) if is_same_batch else x
+
+    def _run_layer_by_layer(self, x: Tensor, mask: Tensor | None, batch: Batch) -> Any:
+        """Hooks and other layers get the padded batch, and the fused ones share its token index."""
+        if not MODULES.keeps_method(_Stock, "forward", _Stock):
+            return _Stock.forward(self, x, mask)
+        mask = compat.additive(mask, x.dtype)
+        batch.given = batch_identity(x, mask)
+        for layer in self.layers:
+            x = layer(x, src_mask=mask, **{"_packing": batch} if _is_fused(layer) else {})
+        return x if self.norm is None else self.norm(x)
+
+
+def _is_fused(layer: nn.Layer) -> bool:
+    return type(layer).forward is _FUSED_FORWARD and "forward" not in vars(layer)

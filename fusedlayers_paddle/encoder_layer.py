@@ -4,37 +4,83 @@ from typing import Any, Self, TypeVar
 
 import paddle
 from paddle import Tensor, nn
-from paddle.nn.layer.transformer import _convert_attention_mask
 
 from fusedlayers.adapter.modules import copy_sharing_tensors
 from fusedlayers.checkpoints import INCUBATE
-from fusedlayers.encoder.layer import LayerBlock, run_layer
-from fusedlayers.encoder.padding import Packing, check_skip_padding
-from fusedlayers.ops.attention import AttentionBlock
-from fusedlayers.ops.block_types import BlockInputs, BlockOptions
-from fusedlayers.ops.mlp import MlpBlock
-from fusedlayers_paddle import bridge
+from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.description import ATTENTION, MLP
+from fusedlayers.encoder.families import Attention, Family, Mlp
+from fusedlayers.encoder.prepare import Source, prepare
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.route import Style
+from fusedlayers_paddle import compat
 from fusedlayers_paddle.checkpoints import load_checkpoint
-from fusedlayers_paddle.children import activation_name, dropout_rate, first_change
-from fusedlayers_paddle.framework import PADDLE, plan_packing
+from fusedlayers_paddle.framework import PADDLE
 from fusedlayers_paddle.incubate_views import AttentionView, FeedForwardView
-from fusedlayers_paddle.layer_inputs import check_block, check_input, check_mask, core_masks, widens_batch
-from fusedlayers_paddle.precision import block_dtypes
+from fusedlayers_paddle.kinds import KINDS
+from fusedlayers_paddle.layer_inputs import check_input, check_mask, describe_batch
 
 _Stock = nn.TransformerEncoderLayer
 _Layer = TypeVar("_Layer", bound=nn.Layer)
-_Fused = tuple[BlockOptions, BlockInputs]
-
 _DEFAULT_DROPOUT = 0.1
-_ATTENTION_CHILDREN = {"self_attn": nn.MultiHeadAttention, "dropout1": nn.Dropout, "norm1": nn.LayerNorm}
-_PROJECTIONS: dict[str, type] = dict.fromkeys(("out_proj", "q_proj", "k_proj", "v_proj"), nn.Linear)
-_MLP_CHILDREN = {
-    "linear1": nn.Linear,
-    "linear2": nn.Linear,
-    "dropout": nn.Dropout,
-    "dropout2": nn.Dropout,
-    "norm2": nn.LayerNorm,
-}
+
+
+def _stock_attention(layer: Any, src: Tensor, mask: Tensor | None, caches: list[Any]) -> Tensor:
+    """`caches` is empty, or holds the cache and receives the new one."""
+    mask = compat.additive(mask, src.dtype)
+    x = layer.norm1(src) if layer.normalize_before else src
+    branch = layer.self_attn(x, x, x, mask, *caches)
+    if caches:
+        branch, caches[0] = branch
+    summed = src + layer.dropout1(branch)
+    return summed if layer.normalize_before else layer.norm1(summed)
+
+
+def _stock_mlp(layer: Any, x: Tensor) -> Tensor:
+    hidden = layer.activation(layer.linear1(layer.norm2(x) if layer.normalize_before else x))
+    summed = x + layer.dropout2(layer.linear2(layer.dropout(hidden)))
+    return summed if layer.normalize_before else layer.norm2(summed)
+
+
+FAMILY = Family(
+    "paddle.nn.TransformerEncoderLayer",
+    _Stock.__module__,
+    "TransformerEncoderLayer",
+    "TransformerEncoder",
+    "layers",
+    Attention(
+        module="self_attn",
+        head_size="head_dim",
+        heads="num_heads",
+        weights_dropout="dropout",
+        projections=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        out="self_attn.out_proj",
+        dropout="dropout1",
+        norm="norm1",
+        original=_stock_attention,
+        unset=("need_weights",),
+        methods=("self_attn._prepare_qkv", "self_attn.compute_kv"),
+        functions=("_convert_attention_mask",),
+    ),
+    Mlp(
+        projections=("linear1",),
+        activation="activation",
+        inner_dropout="dropout",
+        out="linear2",
+        dropout="dropout2",
+        norm="norm2",
+        original=_stock_mlp,
+    ),
+    norm_first="normalize_before",
+)
+
+
+def _read(reader: Reader, layer: nn.Layer, variant: None) -> Style:
+    reader.read_layer(layer, FAMILY, _Stock)
+    return Style("src")
+
+
+_SOURCE = Source(PADDLE, KINDS, _read)
 
 
 class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
@@ -130,108 +176,44 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_mask: Tensor | None = None,
         cache: Any = None,
         # From FusedTransformerEncoder, which plans it once. `recompute` refuses keyword-only parameters.
-        _packing: Packing | None = None,
+        _packing: Batch | None = None,
     ) -> Any:
         return self._dispatch(src, src_mask, cache, _packing)
 
-    @bridge.untranslated
-    def _dispatch(self, src: Tensor, mask: Tensor | None, cache: Any, packing: Packing | None) -> Any:
-        if paddle.in_dynamic_mode():
-            self._check_arguments(src, mask, cache)
-        if packing is None and self.skip_padding and cache is None:
-            packing = plan_packing(src, mask)
-        if not paddle.in_dynamic_mode():
-            bridge.record_portable(AttentionBlock.name, bridge.STATIC_GRAPH)
-            bridge.record_portable(MlpBlock.name, bridge.STATIC_GRAPH)
-            if packing is None:
-                return _Stock.forward(self, src, mask, cache)
-            return packing.unpack(_Stock.forward(self, packing.pack(src), mask))
+    @compat.untranslated
+    def _dispatch(self, src: Tensor, mask: Tensor | None, cache: Any, batch: Batch | None) -> Any:
+        self._check_arguments(src, mask if cache is None else None)
+        if cache is not None:
+            batch = describe_batch(src, mask, False, "a cache is given")
+        elif batch is None or batch.given != batch_identity(src, mask):
+            batch = describe_batch(src, mask, self.skip_padding or batch is not None)
+        caches = [] if cache is None else [cache]
+        job: Any = prepare(_SOURCE, self, src, batch, src.shape)
+        out = job.run(src, lambda _, kind, x: self._original(kind, x, mask, caches))
+        return (out, *caches) if caches else out
 
-        caches = [cache]
-        out = run_layer(PADDLE, src, *self._blocks(src, mask, caches, src.shape[1]), packing, padded=True)
-        return out if cache is None else (out, caches[0])
-
-    def _check_arguments(self, src: Tensor, mask: Tensor | None, cache: Any) -> None:
-        attention = self._sub_layers.get("self_attn")
-        if type(attention) is nn.MultiHeadAttention:
+    def _check_arguments(self, src: Tensor, mask: Tensor | None) -> None:
+        attention = self.self_attn
+        if type(attention) is nn.MultiHeadAttention and paddle.in_dynamic_mode():
             check_input(src, "src", attention.embed_dim)
-            if mask is not None and cache is None:
+            if mask is not None:
                 check_mask(mask, "src_mask", src, attention.num_heads)
 
-    def _blocks(
-        self, x: Tensor, mask: Tensor | None, caches: list[Any], length: int
-    ) -> tuple[LayerBlock, LayerBlock]:
-        """`x` is a batch, padded or packed. `caches` holds the cache or None, and receives the new one."""
+    def _original(self, kind: str, x: Tensor, mask: Tensor | None, caches: list[Any]) -> Tensor:
+        if kind == ATTENTION:
+            return _stock_attention(self, x, mask, caches)
+        if kind == MLP:
+            return _stock_mlp(self, x)
+        out: Any = _Stock.forward(self, x, mask, *caches)
+        if caches:
+            out, caches[0] = out
+        return out
 
-        def portable_attention(x: Tensor) -> Tensor:
-            x, caches[0] = self._portable_attention(x, mask, caches[0])
-            return x
 
-        attention = self._attention_change() or self._fused_attention(x, mask, caches[0], length)
-        return (
-            LayerBlock(AttentionBlock, attention, portable_attention),
-            LayerBlock(MlpBlock, self._mlp_change() or self._fused_mlp(x), self._portable_mlp),
-        )
-
-    def _attention_change(self) -> str | None:
-        return (
-            first_change(self, _ATTENTION_CHILDREN)
-            or first_change(self.self_attn, _PROJECTIONS, "self_attn.")
-            or ("self_attn has need_weights set" if self.self_attn.need_weights else None)
-        )
-
-    def _mlp_change(self) -> str | None:
-        if "activation" in self._sub_layers:
-            return f"activation is a {type(self._sub_layers['activation']).__name__}"
-        return first_change(self, _MLP_CHILDREN)
-
-    def _fused_attention(self, src: Tensor, mask: Tensor | None, cache: Any, length: int) -> _Fused | str:
-        if cache is not None:
-            return bridge.fall_back(AttentionBlock, "a cache is given")
-        if src.ndim == 3 and widens_batch(mask, src):
-            return bridge.fall_back(AttentionBlock, "src_mask has more sequences than src")
-        attention, dropout = self.self_attn, self.dropout1
-        options = BlockOptions(
-            *block_dtypes(src, self.normalize_before),
-            self.normalize_before,
-            self.norm1._epsilon,
-            dropout_rate(attention, attention.dropout),
-            dropout_rate(dropout, dropout.p),
-            weights_out_in=False,
-            heads=attention.num_heads,
-        )
-        projections = {f"self_attn.{name}": attention._sub_layers[name] for name in _PROJECTIONS}
-        parameters = _checked_parameters({"norm1": self.norm1} | projections, src)
-        return options, BlockInputs(src, *parameters, **core_masks(mask, length))
-
-    def _fused_mlp(self, src: Tensor) -> _Fused:
-        inner, residual = self.dropout, self.dropout2
-        options = BlockOptions(
-            *block_dtypes(src, self.normalize_before),
-            self.normalize_before,
-            self.norm2._epsilon,
-            dropout_rate(inner, inner.p),
-            dropout_rate(residual, residual.p),
-            weights_out_in=False,
-            activation=activation_name(self.activation),
-        )
-        children = {name: self._sub_layers[name] for name in ("norm2", "linear2", "linear1")}
-        return options, BlockInputs(src, *_checked_parameters(children, src))
-
-    def _portable_attention(self, src: Tensor, mask: Any, cache: Any) -> tuple[Tensor, Any]:
-        mask = _convert_attention_mask(mask, src.dtype)
-        x = self.norm1(src) if self.normalize_before else src
-        if cache is None:
-            branch = self.self_attn(x, x, x, mask)
-        else:
-            branch, cache = self.self_attn(x, x, x, mask, cache)
-        summed = src + self.dropout1(branch)
-        return summed if self.normalize_before else self.norm1(summed), cache
-
-    def _portable_mlp(self, x: Tensor) -> Tensor:
-        hidden = self.activation(self.linear1(self.norm2(x) if self.normalize_before else x))
-        summed = x + self.dropout2(self.linear2(self.dropout(hidden)))
-        return summed if self.normalize_before else self.norm2(summed)
+def batch_identity(src: Tensor, mask: Tensor | None) -> tuple[int, ...]:
+    """It changes if a hook gives a layer another mask, edits the mask, or drops sequences."""
+    version = mask.inplace_version if mask is not None and paddle.in_dynamic_mode() else 0
+    return id(mask), version, *src.shape[:2]
 
 
 def _either_rate(name: str, stock: float | None, incubate: float | None, default: float | None = None) -> Any:
@@ -243,15 +225,6 @@ def _either_rate(name: str, stock: float | None, incubate: float | None, default
             f"{name}{'' if incubate is None else '_rate'} must be between 0 and 1, but is {rate}"
         )
     return rate
-
-
-def _checked_parameters(children: dict[str, Any], src: Tensor) -> list[Any]:
-    """Each child's weight and bias. Children come in the order of `BlockInputs`, the norm first."""
-    parameters = {}
-    for name, child in children.items():
-        parameters[f"{name}.weight"], parameters[f"{name}.bias"] = child.weight, child.bias
-    check_block(src, "src", parameters, next(iter(children.values()))._epsilon)
-    return list(parameters.values())
 
 
 def _recast(layer: nn.Layer, target: type[_Layer]) -> _Layer:

@@ -1,6 +1,7 @@
 """The core's `Framework` for Paddle."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,34 +9,122 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from fusedlayers.adapter.framework import Framework
-from fusedlayers.encoder import padding as packing
-from fusedlayers.encoder.padding import Packing
-from fusedlayers.ops.op import Op
-from fusedlayers.ops.packing import plan_index
-from fusedlayers.runtime.host import DType
-from fusedlayers.runtime.planner import execute
-from fusedlayers_paddle import bridge
-from fusedlayers_paddle.host import DTYPE_NAMES, contiguous, host_for
-from fusedlayers_paddle.layer_inputs import core_masks, widens_batch
-from fusedlayers_paddle.precision import autocast_off, block_dtypes
+from fusedlayers import dispatch
+from fusedlayers.adapter.framework import Conditions, Framework
+from fusedlayers.dispatch import PORTABLE, Call, Limits
+from fusedlayers.ops.op import OPS, Op
+from fusedlayers.ops.program import Program, Request, program_for
+from fusedlayers.runtime.host import CPU, DType
+from fusedlayers_paddle import bridge, compat, modes
+from fusedlayers_paddle.host import DTYPE_NAMES, host_for, storage_problem
+
+_layout = operator.attrgetter("shape", "strides", "dtype")
+
+
+def _place(x: Tensor) -> Any:
+    return x.place if paddle.in_dynamic_mode() else None
+
+
+def _storage(x: Tensor) -> str:
+    return storage_problem(x) or str(x.place)
+
+
+class _Guard:
+    """Comparing devices is slow, so it is done only when an address has changed."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.types, self.layouts = list(map(type, tensors)), list(map(_layout, tensors))
+        self.storages, self.addresses = list(map(_storage, tensors)), list[int]()
+
+    def __call__(self, *tensors: Tensor) -> bool:
+        if list(map(type, tensors)) != self.types or list(map(_layout, tensors)) != self.layouts:
+            return False
+        addresses = list(map(Tensor.data_ptr, tensors)) if all(map(compat.holds_data, tensors)) else []
+        if not (addresses and addresses == self.addresses) and list(map(_storage, tensors)) != self.storages:
+            return False
+        self.addresses = addresses
+        return True
 
 
 class PaddleFramework(Framework):
     float32 = paddle.float32
-    choose = staticmethod(bridge.choose)
-    record_portable = staticmethod(bridge.record_portable)
-    run = staticmethod(bridge.run)
+    moves_tensors = True
+    contiguous = staticmethod(bridge.contiguous)
+
+    def conditions(self, x: Tensor) -> Conditions:
+        reason = modes.static_graph()
+        return Conditions(modes.precision(x), paddle.is_grad_enabled(), reason, reason or _storage(x))
+
+    def choose(self, op: str, x: Tensor, dtype: str, obstacle: str | None, limits: Limits) -> Call:
+        host = host_for(x)
+        return dispatch.choose(op, dispatch.named_backends, host.chip if host else CPU, dtype, obstacle, limits)
+
+    def record(self, op: str, backend: str, reason: str) -> None:
+        dispatch.record(Call(op, backend, reason))
+
+    def run(
+        self,
+        request: Request,
+        varying: Mapping[str, Tensor],
+        fixed: Sequence[Tensor],
+        program: Program | None = None,
+    ) -> Any:
+        tensors = [*_readable(OPS[request.op], varying), *fixed]
+        return bridge.run(
+            program or program_for(self.host(tensors[0]), request, fixed), tuple(varying), tensors
+        )
 
     def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:
-        if paddle.in_dynamic_mode():
-            return bridge.run_op(op, options, inputs)
-        bridge.record_portable(op.name, bridge.STATIC_GRAPH)
-        return None
+        named = {name: x for name, x in zip(op.Inputs._fields, inputs, strict=True) if x is not None}
+        call = Call(op.name, PORTABLE, modes.static_graph() or "")
+        if not call.reason:
+            elsewhere = self.storage_obstacle(inputs.x, named)
+            obstacle = f"the input {elsewhere}" if elsewhere else op.obstacle(options, inputs)
+            limits = dispatch.limits(op.name, options, inputs, paddle.is_grad_enabled())
+            call = self.choose(op.name, inputs.x, options.compute_dtype, obstacle, limits)
+        if call.backend == PORTABLE:
+            dispatch.record(call)
+            return None
+        if op.needs_seed(options):
+            named["seed"] = self.draw_seed(inputs.x)
+        return self.run(Request(op.name, call.backend, options, tuple(named), (call,)), {}, _readable(op, named))
+
+    def fallback_reason(self, op: str, obstacle: str) -> str:
+        """The reason to give for running `portable`. Raises if only kernel back ends are named."""
+        reason = modes.static_graph()
+        if reason is None:
+            reason = dispatch.choose(op, dispatch.named_backends, CPU, "", obstacle).reason
+            return reason if obstacle in reason else obstacle
+        return reason
 
     def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
-        reason = bridge.fall_back(op, obstacle) if paddle.in_dynamic_mode() else bridge.STATIC_GRAPH
-        bridge.record_portable(op.name, reason)
+        self.record(op.name, PORTABLE, self.fallback_reason(op.name, obstacle))
+
+    def host(self, x: Tensor) -> Any:
+        return host_for(x)
+
+    def draw_seed(self, x: Tensor) -> Tensor:
+        """A tensor from Paddle's generator, so that `paddle.seed` and `recompute` both govern it."""
+        return bridge.on_device(self.host(x), lambda: paddle.randint(0, 2**31 - 1, [2], dtype="int32"))
+
+    def guard(self, tensors: Sequence[Tensor]) -> Callable[..., bool]:
+        return _Guard(tensors)
+
+    def storage_obstacle(self, x: Tensor, tensors: Mapping[str, Tensor]) -> str | None:
+        """Paddle's own ops move tensors between devices and gather shards; a kernel reads one address."""
+        if problem := storage_problem(x):
+            return problem
+        if host_for(x) is None:
+            return f"is on {x.place}, for which there are no kernels"
+        for name, tensor in tensors.items():
+            if problem := storage_problem(tensor):
+                return f"meets {name}, which {problem}"
+            if not compat.same_place(tensor.place, x.place):
+                return f"is on {x.place}, but {name} is on {tensor.place}"
+        return None
+
+    def is_traced(self) -> bool:
+        return not paddle.in_dynamic_mode()
 
     def dtype_name(self, x: Tensor) -> str:
         return DTYPE_NAMES.get(x.dtype, "")
@@ -55,17 +144,13 @@ class PaddleFramework(Framework):
         return self.device(x) == "cpu"
 
     def autocast_dtype(self, x: Tensor) -> str | None:
-        return block_dtypes(x, norm_first=True)[0] if paddle.is_autocast_enabled() else None
+        return modes.precision(x).products or None
 
     def without_autocast(self, x: Tensor) -> AbstractContextManager[Any]:
-        return autocast_off()
-
-    def index_on_kernels(self, key_mask: Tensor, backend: str, floor: float) -> Sequence[Tensor] | None:
-        host: Any = host_for(key_mask)
-        return bridge.on_device(host, execute, plan_index, (backend, floor), [contiguous(key_mask)])
+        return compat.autocast_off()
 
     def may_synchronize(self, x: Tensor) -> bool:
-        return not (x.place.is_gpu_place() and paddle.cuda.is_current_stream_capturing())
+        return not (self.is_traced() or (x.place.is_gpu_place() and paddle.cuda.is_current_stream_capturing()))
 
     def records_gradients(self) -> bool:
         return paddle.is_grad_enabled()
@@ -74,10 +159,10 @@ class PaddleFramework(Framework):
         return x.astype(dtype)
 
     def scalar(self, value: float, like: Tensor) -> Tensor:
-        return paddle.full([], value, "float32", device=like.place if paddle.in_dynamic_mode() else None)
+        return paddle.full([], value, "float32", device=_place(like))
 
     def arange(self, count: int, like: Tensor) -> Tensor:
-        return paddle.arange(count, dtype=like.dtype, device=like.place if paddle.in_dynamic_mode() else None)
+        return paddle.arange(count, dtype=like.dtype, device=_place(like))
 
     def unflatten(self, x: Tensor, rows: int, columns: int) -> Tensor:
         return x.reshape([0] * (x.ndim - 1) + [rows, columns])  # 0 keeps a size, even an unknown one
@@ -101,7 +186,7 @@ class PaddleFramework(Framework):
         return paddle.index_select(x, index)
 
     def fill(self, x: Tensor, where: Tensor, value: float) -> Tensor:
-        return paddle.where(where.expand_as(x), paddle.full_like(x, value), x)
+        return paddle.where(where, paddle.full([], value, x.dtype, device=_place(x)), x)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
@@ -112,26 +197,20 @@ class PaddleFramework(Framework):
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, rate: float) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, rate: float) -> Tensor:
         q, k, v = (part.transpose([1, 0, 2]) for part in (q, k, v))  # nor is one causal without a mask
-        weights = F.softmax(paddle.matmul(q * q.shape[-1] ** -0.5, k, transpose_y=True))
+        weights = F.softmax(paddle.matmul(q * scale, k, transpose_y=True))
         return paddle.matmul(F.dropout(weights, rate), v).transpose([1, 0, 2])
+
+
+def _readable(op: type[Op], named: Mapping[str, Tensor]) -> list[Tensor]:
+    return [x if name in op.STRIDED else bridge.contiguous(x) for name, x in named.items()]
 
 
 PADDLE = PaddleFramework()
 
 
-@bridge.untranslated
+@compat.untranslated
 def call_core(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function of `fusedlayers.functional`, which `to_static` must not translate."""
     return function(PADDLE, *arguments)
-
-
-def plan_packing(x: Tensor, mask: Tensor | None) -> Packing | None:
-    """None unless `mask` is a mask of keys alone, such as [batch, 1, 1, length]."""
-    if mask is None or widens_batch(mask, x) or any(size != 1 for size in mask.shape[-3:-1]):
-        return None
-    key_mask = core_masks(mask, x.shape[1])["key_mask"]
-    if not paddle.in_dynamic_mode() or (paddle.is_grad_enabled() and not mask.stop_gradient):
-        return Packing(PADDLE, key_mask, False)
-    return packing.plan_packing(PADDLE, x, key_mask.expand(x.shape[:2]).detach(), False)

@@ -1,106 +1,120 @@
 """The core's `Host` for Paddle."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 
-from fusedlayers.runtime.host import CPU, FLOAT_DTYPES, Chip, DType, Host
+from fusedlayers.runtime.cuda.cublaslt import Library
+from fusedlayers.runtime.host import CPU, ITEM_SIZES, Chip, DType, Host, TensorLayout, contiguous_strides
+from fusedlayers_paddle import compat
 
-DTYPES = {name: getattr(paddle, name) for name in (*FLOAT_DTYPES, "int32", "int64", "bool")}
+DTYPES = {name: getattr(paddle, name) for name in ITEM_SIZES}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_VIEWS = "FLAGS_use_stride_kernel"
 
 
-def contiguous(tensor: Tensor) -> Tensor:
-    """`Tensor.contiguous` would change the caller's tensor in place."""
-    return tensor if tensor.is_contiguous() else tensor.clone()
+def storage_problem(x: Tensor) -> str | None:
+    """Why no kernel can read `x`, as the rest of a sentence about it."""
+    if x.is_dist() or not x.is_dense():
+        return "is not a dense tensor on one device"
+    return None if compat.holds_data(x) or 0 in x.shape else "holds no data"
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 2 else _C_ops.flatten(tensor, 0, -2)
+def _view(whole: Tensor, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+    offset += whole.offset  # `as_strided` counts from the start of the allocation
+    if whole.dtype != dtype:
+        if whole.offset:  # which a view in another dtype would scale
+            whole = paddle.as_strided(whole, [whole.offset // whole.element_size() + int(whole.size)], [1])
+        whole = paddle.view(whole, dtype)
+    return paddle.as_strided(whole, shape, contiguous_strides(shape), offset)
 
 
 class PaddleHost(Host):
-    """On the CPU, where the kernels run in Triton's interpreter."""
+    """On a GPU, that device must be the current one. On the CPU, the kernels run in an interpreter."""
 
-    def __init__(self, chip: Chip, place: paddle.CPUPlace | paddle.CUDAPlace) -> None:
-        super().__init__(chip, DTYPES)
-        self.place = place
+    def __init__(self, gpu: int | None) -> None:
+        chip = CPU
+        if gpu is not None:
+            card = paddle.device.cuda.get_device_properties(gpu)
+            chip = Chip("cuda", 10 * card.major + card.minor, card.multi_processor_count)
+        super().__init__(chip, DTYPES, "cpu" if gpu is None else f"gpu:{gpu}", gpu)
+        self.place: Any = paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
+
+    @functools.cached_property
+    def cublaslt(self) -> Library | None:  # type: ignore[override]
+        if self.gpu is None:
+            return None
+        paddle.matmul(*[paddle.ones([1, 1], "float32")] * 2)  # Paddle loads BLAS at its first product
+        try:
+            return Library(int(paddle.version.cuda().partition(".")[0]))
+        except OSError:
+            return None
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Tensor]:
-        return functools.partial(_C_ops.empty, list(shape), dtype, self.place)
+        return functools.partial(compat.empty, list(shape), dtype, self.place)
 
-    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        return _C_ops.full(list(shape), 0.0, dtype, self.place)
+    def view(self, whole: Tensor, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        if paddle.get_flags(_VIEWS)[_VIEWS]:
+            return _view(whole, offset, shape, dtype)
+        paddle.set_flags({_VIEWS: True})  # the result is contiguous, so it is valid without the flag too
+        try:
+            return _view(whole, offset, shape, dtype)
+        finally:
+            paddle.set_flags({_VIEWS: False})
 
-    def cast(self, tensor: Tensor, dtype: DType) -> Tensor:
-        return tensor.astype(dtype)
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [address or 0 for address in map(Tensor.data_ptr, tensors)]
 
-    def slice(self, axis: int, start: int, size: int, tensor: Tensor) -> Tensor:
-        return paddle.slice(tensor, [axis], [start], [start + size]).clone()
+    def _device(self, x: Tensor) -> str:
+        return storage_problem(x) or (self.device if compat.same_place(x.place, self.place) else str(x.place))
 
-    def strides(self, tensor: Tensor) -> tuple[int, ...]:
-        return tuple(tensor.strides)
+    def layouts(self, tensors: Iterable[Tensor]) -> tuple[TensorLayout, ...]:
+        return tuple([(tuple(x.shape), x.dtype, self._device(x), tuple(x.strides)) for x in tensors])
 
-    def _product(self, left: Tensor, right: Tensor, flip_left: bool, flip_right: bool) -> Tensor:
-        """In fp32 on the CPU, where Paddle has no 16-bit arithmetic."""
-        if self.chip is CPU:
-            left, right = left.astype(self.float32), right.astype(self.float32)
-        return _C_ops.matmul(_rows(left), _rows(right), flip_left, flip_right)
+    def zero(self, out: Tensor) -> None:
+        out.zero_()
 
-    def matmul(self, transpose: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        product = self._product(x, weight, False, transpose)
-        return (product if bias is None else product.add_(bias.astype(product.dtype))).astype(x.dtype)
+    def copy(self, out: Tensor, source: Tensor) -> None:
+        paddle.assign(source, out)
 
-    def matmul_add(self, transpose: bool, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        product = self._product(x, weight, False, transpose).reshape(total.shape)
-        dtype = product.dtype if product.dtype == total.dtype else self.float32
-        return total.astype(dtype).add_(product.astype(dtype)).astype(total.dtype)
-
-    def matmul_over_rows(self, left: Tensor, right: Tensor) -> Tensor:
-        return self._product(left, right, True, False).astype(left.dtype)
-
-    def draw_seed(self) -> Tensor:
-        """A tensor from Paddle's generator, so that `paddle.seed` and `recompute` both govern it."""
-        return paddle.randint(0, 2**31 - 1, [2], dtype="int32")
+    def matmul(
+        self,
+        transposed: tuple[bool, bool],
+        out: Tensor,
+        left: Tensor,
+        right: Tensor,
+        bias: Tensor | None,
+        addend: Tensor | None,
+    ) -> None:
+        if self.gpu is None:  # Paddle has no 16-bit arithmetic on the CPU
+            left, right = left.astype("float32"), right.astype("float32")
+        total = paddle.matmul(left, right, *transposed)
+        for term in (bias, addend):
+            if term is not None:
+                dtype = total.dtype if term.dtype == total.dtype else paddle.float32
+                total = total.astype(dtype).add_(term.astype(dtype))
+        self.copy(out, total.astype(out.dtype))
 
     def stream(self) -> int:
-        return 0
+        return 0 if self.gpu is None else paddle.device.current_stream(self.place).__cuda_stream__()[1]
 
     def allows_tf32(self) -> bool:
+        if self.gpu is not None:
+            with contextlib.suppress(ValueError):  # a build without the flag
+                return bool(*paddle.get_flags("FLAGS_cublas_allow_tf32").values())
         return False
 
 
-class PaddleGpuHost(PaddleHost):
-    def __init__(self, index: int) -> None:
-        card = paddle.device.cuda.get_device_properties(index)
-        chip = Chip("cuda", 10 * card.major + card.minor, card.multi_processor_count)
-        super().__init__(chip, paddle.CUDAPlace(index))
-        self.index = index
-
-    def stream(self) -> int:
-        return paddle.device.current_stream(self.place).stream_base.cuda_stream  # type: ignore[union-attr]
-
-    def allows_tf32(self) -> bool:
-        flag, flags = "FLAGS_cublas_allow_tf32", paddle.base.core.globals()
-        return flag in flags and bool(flags[flag])
-
-    def loading_kernels(self) -> AbstractContextManager[None]:
-        from fusedlayers.backends.triton.cuda_driver import loading_on  # Triton may not be installed
-
-        return loading_on(self.index, self.chip)
+_host = functools.cache(PaddleHost)
 
 
-@functools.cache
-def _host(index: int | None) -> PaddleHost:
-    return PaddleHost(CPU, paddle.CPUPlace()) if index is None else PaddleGpuHost(index)
-
-
-def host_for(tensor: Tensor) -> PaddleHost | None:
+def host_for(x: Tensor) -> PaddleHost | None:
     """None on a device that has no kernels."""
-    place = tensor.place
+    place = x.place
     if place.is_gpu_place() and not paddle.is_compiled_with_rocm():
         return _host(place.gpu_device_id())
     return _host(None) if place.is_cpu_place() else None

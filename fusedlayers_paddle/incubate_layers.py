@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +10,26 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 from paddle.incubate import nn as incubate
-from paddle.nn.layer.transformer import _convert_attention_mask
 
-from fusedlayers.ops.attention import AttentionBlock
-from fusedlayers.ops.block_types import BlockInputs, BlockOptions
-from fusedlayers.ops.mlp import MlpBlock
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.description import (
+    AttentionBlock,
+    Block,
+    HeadLayout,
+    MlpBlock,
+    Norm,
+    Projection,
+    Stack,
+    parameter_names,
+)
+from fusedlayers.encoder.prepare import job_for
+from fusedlayers.encoder.route import Style
+from fusedlayers.functional.checks import Checks, check_number
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
-from fusedlayers_paddle import bridge
-from fusedlayers_paddle.children import activation_name, dropout_rate
-from fusedlayers_paddle.layer_inputs import check_block, check_input, check_mask, core_masks, widens_batch
-from fusedlayers_paddle.precision import block_dtypes
+from fusedlayers_paddle import compat, modes
+from fusedlayers_paddle.framework import PADDLE
+from fusedlayers_paddle.kinds import KINDS, MODULES
+from fusedlayers_paddle.layer_inputs import check_input, check_mask, describe_batch, widens_batch
 
 
 def _refusing_unsupported(constructor: Callable[..., None]) -> Callable[..., None]:
@@ -42,17 +53,43 @@ def _refusing_unsupported(constructor: Callable[..., None]) -> Callable[..., Non
     return construct
 
 
-def _parameters(layer: paddle.nn.Layer, *names: str) -> dict[str, Any]:
-    return {name: getattr(layer, name) for name in names}
+def _present(layer: Any, name: str) -> str | None:
+    return None if getattr(layer, name) is None else name
 
 
-def _portable_block(
-    x: Tensor, branch: Callable[[Tensor], Tensor], norm: dict[str, Any], norm_first: bool, epsilon: float
+def _epsilon(layer: Any) -> float:
+    return float(check_number("epsilon", layer._epsilon, 0, KINDS.largest_eps))
+
+
+def _norm(layer: Any, prefix: str) -> Norm:
+    return Norm(_present(layer, f"{prefix}_scale"), _present(layer, f"{prefix}_bias"), _epsilon(layer))
+
+
+def _projection(layer: Any, prefix: str, out_first: bool = False) -> Projection:
+    return Projection(f"{prefix}_weight", _present(layer, f"{prefix}_bias"), out_first)
+
+
+def _rates(layer: Any, *rates: float) -> list[float]:
+    return [float(rate) if layer.training else 0.0 for rate in rates]
+
+
+def _run(
+    block: Block,
+    parameters: dict[Any, Tensor],
+    x: Tensor,
+    name: str,
+    batch: Batch,
+    branch: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    weight, bias = norm.values()
-    if norm_first:
-        return x + branch(F.layer_norm(x, x.shape[-1], weight, bias, epsilon))
-    return F.layer_norm(x + branch(x), x.shape[-1], weight, bias, epsilon)
+    """`x` is [batch, length, width], and `branch` is the block in Paddle's ops, less its norm and residual."""
+
+    def norm(values: Tensor) -> Tensor:
+        weight, bias = map(parameters.get, block.norm[:2])
+        return PADDLE.norm(values, weight, bias, block.norm.eps, False)
+
+    kind = batch.kind(math.prod(x.shape[:-1]))
+    job: Any = job_for(PADDLE, Stack(((0, block),)), parameters, x, batch, kind, Style(name))
+    return job.run(x, lambda _, __, x: x + branch(norm(x)) if block.norm_first else norm(x + branch(x)))
 
 
 class FusedMultiHeadAttention(incubate.FusedMultiHeadAttention):
@@ -70,7 +107,7 @@ class FusedMultiHeadAttention(incubate.FusedMultiHeadAttention):
     ) -> Tensor:
         return self._dispatch(query, key, value, attn_mask, cache)
 
-    @bridge.untranslated
+    @compat.untranslated
     def _dispatch(self, query: Tensor, key: Any, value: Any, mask: Any, cache: None) -> Tensor:
         for name, other in (("key", key), ("value", value)):
             if other is not None and other is not query:
@@ -79,49 +116,31 @@ class FusedMultiHeadAttention(incubate.FusedMultiHeadAttention):
                 )
         if cache is not None:
             raise NotImplementedError("FusedMultiHeadAttention does not support cache")
-        prefix = "pre_ln" if self.normalize_before else "ln"
-        norm = _parameters(self, f"{prefix}_scale", f"{prefix}_bias")
-        out = None
         if paddle.in_dynamic_mode():
-            out = self._fused(query, mask, norm)
-        else:
-            bridge.record_portable(AttentionBlock.name, bridge.STATIC_GRAPH)
-        if out is not None:
-            return out
-        branch = functools.partial(self._portable_branch, mask=_convert_attention_mask(mask, query.dtype))
-        return _portable_block(query, branch, norm, self.normalize_before, self._epsilon)
-
-    def _packed_projection(self) -> tuple[Tensor, Tensor | None]:
-        """A weight [3 * width, width], or its transpose under `transpose_qkv_wb`, and a bias."""
-        bias = None if self.qkv_bias is None else self.qkv_bias.flatten()
-        return self.qkv_weight if self.transpose_qkv_wb else self.qkv_weight.flatten(0, 2), bias
-
-    def _fused(self, query: Tensor, mask: Tensor | None, norm: dict[str, Any]) -> Tensor | None:
-        check_input(query, "query", self.embed_dim)
-        if mask is not None:
-            check_mask(mask, "attn_mask", query, self.num_heads)
-        if widens_batch(mask, query):
-            raise ValueError("attn_mask has more sequences than query")
-        projections = _parameters(self, "linear_weight", "linear_bias", "qkv_weight", "qkv_bias")
-        check_block(query, "query", norm | projections, self._epsilon)
-        options = BlockOptions(
-            *block_dtypes(query, self.normalize_before),
-            self.normalize_before,
-            self._epsilon,
-            dropout_rate(self, self.attn_dropout_rate),
-            dropout_rate(self, self.dropout_rate),
-            weights_out_in=not self.transpose_qkv_wb,
-            heads=self.num_heads,
+            check_input(query, "query", self.embed_dim)
+            if mask is not None:
+                check_mask(mask, "attn_mask", query, self.num_heads)
+            if widens_batch(mask, query):
+                raise ValueError("attn_mask has more sequences than query")
+        inner_dropout, dropout = _rates(self, self.attn_dropout_rate, self.dropout_rate)
+        block = AttentionBlock(
+            (_projection(self, "qkv", out_first=not self.transpose_qkv_wb),),
+            _projection(self, "linear"),
+            _norm(self, "pre_ln" if self.normalize_before else "ln"),
+            bool(self.normalize_before),
+            inner_dropout,
+            dropout,
+            HeadLayout(self.num_heads, self.num_heads, self.head_dim, self.head_dim**-0.5),
         )
-        # A block takes both weights in one layout, and the output projection's is the smaller to turn.
-        out_weight = self.linear_weight.T if options.weights_out_in else self.linear_weight
-        parameters = [*norm.values(), out_weight, self.linear_bias, *self._packed_projection()]
-        inputs = BlockInputs(query, *parameters, **core_masks(mask, query.shape[1]))
-        return bridge.run_op(AttentionBlock, options, inputs)
+        parameters = {name: getattr(self, name) for name in parameter_names(block)}
+        if not self.transpose_qkv_wb:  # the first three axes are [3, heads, head size]
+            parameters |= {name: parameters[name].flatten(0, 2) for name in block.projections[0][:2] if name}
+        branch = functools.partial(self._portable_branch, parameters=parameters, mask=mask)
+        return _run(block, parameters, query, "query", describe_batch(query, mask, False), branch)
 
-    def _portable_branch(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        weight, bias = self._packed_projection()
-        projected = F.linear(x, weight if self.transpose_qkv_wb else weight.T, bias)
+    def _portable_branch(self, x: Tensor, parameters: dict[str, Tensor], mask: Tensor | None) -> Tensor:
+        weight, mask = parameters["qkv_weight"], compat.additive(mask, x.dtype)
+        projected = F.linear(x, weight if self.transpose_qkv_wb else weight.T, parameters.get("qkv_bias"))
         heads = projected.reshape([0, 0, 3, self.num_heads, self.head_dim]).transpose([2, 0, 3, 1, 4])
         scores = paddle.matmul(heads[0] * self.head_dim**-0.5, heads[1], transpose_y=True)
         weights = F.softmax(scores if mask is None else scores + mask)
@@ -139,36 +158,27 @@ class FusedFeedForward(incubate.FusedFeedForward):
     def forward(self, src: Tensor, cache: Tensor | None = None) -> Tensor:
         return self._dispatch(src, cache)
 
-    @bridge.untranslated
+    @compat.untranslated
     def _dispatch(self, src: Tensor, cache: Tensor | None) -> Tensor:
         if cache is not None:
             raise NotImplementedError("FusedFeedForward does not support cache")
-        prefix = "_ln1" if self._normalize_before else "_ln2"
-        norm = _parameters(self, f"{prefix}_scale", f"{prefix}_bias")
-        out = None
         if paddle.in_dynamic_mode():
-            out = self._fused(src, norm)
-        else:
-            bridge.record_portable(MlpBlock.name, bridge.STATIC_GRAPH)
-        if out is not None:
-            return out
-        return _portable_block(src, self._portable_branch, norm, self._normalize_before, self._epsilon)
-
-    def _fused(self, src: Tensor, norm: dict[str, Any]) -> Tensor | None:
-        check_input(src, "src", self._d_model, sequences=False)
-        names = ("_linear2_weight", "_linear2_bias", "_linear1_weight", "_linear1_bias")
-        parameters = norm | _parameters(self, *names)
-        check_block(src, "src", parameters, self._epsilon)
-        options = BlockOptions(
-            *block_dtypes(src, self._normalize_before),
-            self._normalize_before,
-            self._epsilon,
-            dropout_rate(self, self._act_dropout_rate),
-            dropout_rate(self, self._dropout_rate),
-            weights_out_in=False,
-            activation=activation_name(getattr(F, self._act_method)),
+            check_input(src, "src", self._d_model, sequences=False)
+        inner_dropout, dropout = _rates(self, self._act_dropout_rate, self._dropout_rate)
+        block = MlpBlock(
+            (_projection(self, "_linear1"),),
+            _projection(self, "_linear2"),
+            _norm(self, "_ln1" if self._normalize_before else "_ln2"),
+            bool(self._normalize_before),
+            inner_dropout,
+            dropout,
+            MODULES.activation_name(getattr(F, self._act_method)),
         )
-        return bridge.run_op(MlpBlock, options, BlockInputs(src, *parameters.values()))
+        parameters = {name: getattr(self, name) for name in parameter_names(block)}
+        is_batch = src.ndim == 3 or not paddle.in_dynamic_mode()
+        x = src if is_batch else src.unsqueeze([0, 1]).flatten(1, -2)
+        out = _run(block, parameters, x, "src", Batch(PADDLE), self._portable_branch)
+        return out if is_batch else out.reshape(src.shape)
 
     def _portable_branch(self, x: Tensor) -> Tensor:
         hidden = getattr(F, self._act_method)(F.linear(x, self._linear1_weight, self._linear1_bias))
@@ -185,13 +195,9 @@ class FusedBiasDropoutResidualLayerNorm(incubate.FusedBiasDropoutResidualLayerNo
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._dispatch(x, residual)
 
-    @bridge.untranslated
+    @compat.untranslated
     def _dispatch(self, x: Tensor, residual: Tensor) -> Tensor:
-        out = None
-        if paddle.in_dynamic_mode():
-            out = self._fused(x, residual)
-        else:
-            bridge.record_portable(ResidualNorm.name, bridge.STATIC_GRAPH)
+        out = self._fused(x, residual)
         if out is not None:
             return out
         biased = x if self.linear_bias is None else x + self.linear_bias
@@ -199,15 +205,18 @@ class FusedBiasDropoutResidualLayerNorm(incubate.FusedBiasDropoutResidualLayerNo
         return F.layer_norm(summed, self.embed_dim, self.ln_scale, self.ln_bias, self._epsilon)
 
     def _fused(self, x: Tensor, residual: Tensor) -> Tensor | None:
-        check_input(x, "x", self.embed_dim, sequences=False)
-        check_input(residual, "residual", self.embed_dim, sequences=False)
-        if residual.shape != x.shape:
-            raise ValueError(f"residual must have x's shape, {list(x.shape)}, but has {list(residual.shape)}")
-        parameters = _parameters(self, "ln_scale", "ln_bias", "linear_bias")
-        check_block(x, "x", parameters | {"residual": residual}, self._epsilon)
-        _, result_dtype = block_dtypes(residual, norm_first=False)
-        options = ResidualNormOptions(result_dtype, self._epsilon, dropout_rate(self, self.dropout_rate))
-        return bridge.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, *parameters.values()))
+        inputs = ResidualNormInputs(x, residual, self.ln_scale, self.ln_bias, self.linear_bias)
+        if paddle.in_dynamic_mode():
+            check_input(x, "x", self.embed_dim, sequences=False)
+            check_input(residual, "residual", self.embed_dim, sequences=False)
+            checks = Checks(PADDLE, "x", x)
+            checks.shape("residual", residual, x.shape)
+            for name, tensor in zip(("residual", "ln_scale", "ln_bias", "linear_bias"), inputs[1:], strict=False):
+                if tensor is not None and tensor.dtype != x.dtype:
+                    checks.floats(name, tensor, allow_float32=name.startswith("ln"))
+        dtype = modes.precision(residual).after_block(PADDLE.dtype_name(residual), norm_first=False)
+        options = ResidualNormOptions(dtype, _epsilon(self), *_rates(self, self.dropout_rate))
+        return PADDLE.run_op(ResidualNorm, options, inputs)
 
     def extra_repr(self) -> str:
         """The base class's reads an attribute that it never sets."""

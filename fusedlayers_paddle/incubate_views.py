@@ -8,6 +8,7 @@ from paddle import Tensor
 from paddle.incubate import nn as incubate
 
 from fusedlayers.checkpoints import INCUBATE, Entry, layer_entries, pack, unpack
+from fusedlayers_paddle import compat
 
 
 class PackedView:
@@ -52,7 +53,7 @@ class PackedView:
         if list(value.shape) != self.shape:
             raise ValueError(f"{self._name} has shape {self.shape}, but the value has {list(value.shape)}")
         array = value if isinstance(value, np.ndarray) else value.numpy()
-        if paddle.pir.core.convert_np_dtype_to_dtype_(array.dtype) != self.dtype:
+        if compat.dtype_of(array) != self.dtype:
             raise ValueError(f"{self._name} has dtype {self.dtype}, but the value has {value.dtype}")
         for part, values in zip(self._parts, unpack(self._entry, array), strict=True):
             part.set_value(values)

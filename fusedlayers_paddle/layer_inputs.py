@@ -1,15 +1,12 @@
 """Checks a layer's arguments, and turns Paddle's masks into the core's."""
 
-from collections.abc import Mapping
-
 import paddle
 from paddle import Tensor, nn
 
-from fusedlayers.runtime.host import FLOAT_DTYPES
-from fusedlayers_paddle.host import DTYPE_NAMES
-from fusedlayers_paddle.precision import autocast_off
-
-_LARGEST_EPSILON = 1e-3  # Paddle's own norm refuses more, so a static graph could not follow
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.description import ATTENTION
+from fusedlayers_paddle import compat
+from fusedlayers_paddle.framework import PADDLE
 
 
 def check_model(model: nn.Layer) -> None:
@@ -31,19 +28,6 @@ def check_input(x: Tensor, name: str, width: int, sequences: bool = True) -> Non
         raise ValueError(f"{name} must be floating point, but has dtype {x.dtype}")
 
 
-def check_block(x: Tensor, x_name: str, parameters: Mapping[str, Tensor | None], epsilon: float) -> None:
-    """`parameters` begins with the norm's two, which may be float32 beside 16-bit tensors."""
-    if not 0 <= epsilon <= _LARGEST_EPSILON:
-        raise ValueError(f"the norm's epsilon must be between 0 and {_LARGEST_EPSILON}, but is {epsilon}")
-    dtype = x.dtype
-    for index, (name, parameter) in enumerate(parameters.items()):
-        if parameter is not None and parameter.dtype != dtype:
-            castable = all(DTYPE_NAMES.get(kind) in FLOAT_DTYPES for kind in (dtype, parameter.dtype))
-            float32_norm = index < 2 and parameter.dtype == paddle.float32
-            if not (castable and (float32_norm or paddle.is_autocast_enabled())):
-                raise ValueError(f"{x_name} has dtype {dtype}, but {name} has dtype {parameter.dtype}")
-
-
 def check_mask(mask: Tensor, name: str, x: Tensor, heads: int) -> None:
     _check_tensor(mask, name)
     batch, length, _ = x.shape
@@ -60,17 +44,41 @@ def widens_batch(mask: Tensor | None, x: Tensor) -> bool:
     return mask is not None and mask.ndim == 4 and mask.shape[0] not in (1, x.shape[0])
 
 
-def core_masks(mask: Tensor | None, length: int) -> dict[str, Tensor]:
-    """The `key_mask` or the `mask` of `BlockInputs`. In a boolean or integer mask, 1 means keep."""
-    if mask is None:
-        return {}
-    if not mask.is_floating_point():
-        with autocast_off():
-            mask = (mask.astype("float32") - 1.0) * 1e9
-    elif mask.dtype not in DTYPE_NAMES:
-        mask = mask.astype("float32")
-    if mask.ndim < 4:
-        mask = mask.unsqueeze(list(range(4 - mask.ndim)))
-    if mask.shape[3] != length:
-        mask = mask.expand([*mask.shape[:3], length])
-    return {"key_mask": mask.squeeze([1, 2])} if mask.shape[1] == mask.shape[2] == 1 else {"mask": mask}
+def masks_only_keys(mask: Tensor | None, x: Tensor) -> bool:
+    """As one of [batch, 1, 1, length] does. Padding is read from no other."""
+    return mask is not None and not widens_batch(mask, x) and all(size == 1 for size in mask.shape[-3:-1])
+
+
+def describe_batch(x: Tensor, mask: Tensor | None, skip_padding: bool, obstacle: str | None = None) -> Batch:
+    """`obstacle` says why attention has no kernel for this call, if it has none."""
+    is_dynamic = paddle.in_dynamic_mode()
+    if mask is not None and is_dynamic and not obstacle:
+        elsewhere = PADDLE.storage_obstacle(x, {"the mask": mask})
+        obstacle = "src_mask has more sequences than src" if widens_batch(mask, x) else None
+        obstacle = obstacle or (elsewhere and f"the input {elsewhere}")
+    reason = obstacle and PADDLE.fallback_reason(ATTENTION, obstacle)
+    skips = skip_padding and masks_only_keys(mask, x)
+    if mask is None or not (skips or (is_dynamic and not reason)):
+        return Batch(PADDLE, reason=reason)
+
+    marks_real = skips and mask.dtype == paddle.bool
+    own = mask if marks_real else _additive(mask)
+    if own.ndim < 4:
+        own = own.unsqueeze(list(range(4 - own.ndim)))
+    if is_dynamic:
+        sizes = [x.shape[0] if skips else own.shape[0], *own.shape[1:3], x.shape[1]]
+        own = own if own.shape == sizes else own.expand(sizes)
+    if own.shape[1] != 1 or own.shape[2] != 1:
+        # The stock layer keeps no mask for backward, so the caller may refill this one.
+        return Batch(PADDLE, None, own.clone() if paddle.is_grad_enabled() and mask.dtype == own.dtype else own)
+    batch = Batch(PADDLE, own.squeeze([1, 2]), skips_padding=skips, marks_real=marks_real, reason=reason)
+    batch.packs &= not reason
+    return batch
+
+
+def _additive(mask: Tensor) -> Tensor:
+    """A boolean mask becomes finite numbers, so that a wholly masked row is uniform, as in the stock layer."""
+    if mask.is_floating_point() and PADDLE.dtype_name(mask):
+        return mask
+    with compat.autocast_off():
+        return compat.additive(mask, paddle.float32)

@@ -6,13 +6,14 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor, nn
 
+from fusedlayers.dispatch import PORTABLE
 from fusedlayers.functional import cross_entropy as core
 from fusedlayers.functional.checks import ArgumentError, Checks, as_integer
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
-from fusedlayers_paddle import bridge, children
+from fusedlayers_paddle import compat
 from fusedlayers_paddle.framework import PADDLE, call_core
-from fusedlayers_paddle.precision import kept_in_float32
+from fusedlayers_paddle.kinds import MODULES
 
 _IGNORED_BY_DEFAULT = -100
 
@@ -20,7 +21,7 @@ _IGNORED_BY_DEFAULT = -100
 def _options(
     dtype: str, weight: Tensor | None, reduction: str, ignore_index: int, smoothing: float
 ) -> LossOptions:
-    widened = paddle.is_autocast_enabled() and kept_in_float32("cross_entropy_with_softmax")
+    widened = paddle.is_autocast_enabled() and compat.kept_in_float32("cross_entropy_with_softmax")
     result = "float32" if widened else dtype if weight is None else PADDLE.dtype_name(weight)
     by_count = ignore_index >= 0 or weight is not None  # otherwise Paddle takes a plain mean of all rows
     return LossOptions(
@@ -94,7 +95,7 @@ def cross_entropy(
     return _cross_entropy(input, label, weight, n_valid, settings, soft_label, axis, use_softmax)
 
 
-@bridge.untranslated
+@compat.untranslated
 def _cross_entropy(
     input: Tensor,
     label: Tensor,
@@ -152,7 +153,7 @@ def linear_cross_entropy(
     return _linear_cross_entropy(tuple(inputs), settings, transpose_weight)
 
 
-@bridge.untranslated
+@compat.untranslated
 def _linear_cross_entropy(
     tensors: tuple[Any, ...], settings: tuple[str, int, float], transposed: bool
 ) -> Tensor:
@@ -223,11 +224,11 @@ class FusedLinearCrossEntropyLoss(nn.Layer):
     def forward(self, input: Tensor, target: Tensor, n_valid: Tensor | float | None = None) -> Tensor:
         return self._dispatch(input, target, n_valid)
 
-    @bridge.untranslated
+    @compat.untranslated
     def _dispatch(self, input: Tensor, target: Tensor, n_valid: Tensor | float | None) -> Tensor:
         settings = (self.reduction, self.ignore_index, self.label_smoothing)
-        if change := children.changed(self, "linear", nn.Linear):
-            PADDLE.record_portable(LinearCrossEntropy.name, change)
+        if change := MODULES.linear_change(self.linear, "linear"):
+            PADDLE.record(LinearCrossEntropy.name, PORTABLE, change)
             soft = target.is_floating_point()
             return _cross_entropy(self.linear(input), target, self.weight, n_valid, settings, soft, -1, True)
         tensors = (input, self.linear.weight, self.linear.bias, target, self.weight, n_valid)

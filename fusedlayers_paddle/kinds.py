@@ -1,0 +1,27 @@
+"""Paddle's stock layers, as the core's reader needs to know them."""
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+
+from fusedlayers.encoder.families import ModuleKinds, NormKind
+from fusedlayers.encoder.modules import Modules
+from fusedlayers.encoder.watch import Look
+from fusedlayers_paddle import compat
+
+KINDS = ModuleKinds(
+    children="_sub_layers",
+    hooks=("_forward_pre_hooks", "_forward_post_hooks"),
+    tensors=(compat.Parameter, paddle.Tensor, paddle.pir.Value),
+    lists=(nn.LayerList,),
+    linears=(nn.Linear,),
+    out_first=False,
+    attention=(nn.MultiHeadAttention,),
+    norms={nn.LayerNorm: NormKind("_epsilon", "_normalized_shape")},
+    dropouts=(nn.Dropout,),
+    activations=((F.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"), (F.swish, "silu")),
+    dropout_settings=(("axis", None), ("mode", "upscale_in_train")),
+    largest_eps=1e-3,  # Paddle's own norm refuses more, so a static graph could not follow
+    activation_modules=False,
+)
+MODULES = Modules(KINDS, Look())
