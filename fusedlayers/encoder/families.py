@@ -77,3 +77,4 @@ class ModuleKinds(NamedTuple):
     ] = ()  # the names of hooks that change nothing, and that the adapter allows for
     largest_eps: float = float("inf")
     embeddings: tuple[type, ...] = ()
+    activation_modules: bool = True  # if not, a module in an activation's place is a replaced child

@@ -152,7 +152,8 @@ class _Finder:
         if hasattr(type(activation), "forward"):
             self.look.type_of(activation)
             name = self.modules.activation_name(activation)
-            self.refuse(self.modules.change(activation, entry.activation, True) if name else None)
+            if name or not self.kinds.activation_modules:
+                self.refuse(self.modules.change(activation, entry.activation, bool(name)))
         else:
             name = self.modules.activation_name(activation)
         return MlpBlock(projections, out, norm, norm_first, *rates, name, entry.gated)
