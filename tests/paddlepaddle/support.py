@@ -11,11 +11,10 @@ import paddle
 from paddle import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers.runtime.planner import make_plan
 from fusedlayers_paddle import patch_model
 from fusedlayers_paddle.host import PaddleHost
 from tests.support.accuracy import assert_accurate
-from tests.support.cases import POISON, LayerCase, case_masks, random_parameter, widest_gaps
+from tests.support.cases import POISON, LayerCase, case_masks, fresh_plans, random_parameter, widest_gaps
 from tests.support.environment import ON_GPU
 from tests.support.seeds import rng
 
@@ -147,9 +146,7 @@ def poisoned_buffers():
     def allocator(host, shape, dtype):
         return lambda: paddle.full(shape, POISON if dtype == paddle.int32 else float("nan"), dtype)
 
-    make_plan.cache_clear()
-    with mock.patch.object(PaddleHost, "allocator", allocator), contextlib.ExitStack() as stack:
-        stack.callback(make_plan.cache_clear)
+    with fresh_plans(), mock.patch.object(PaddleHost, "allocator", allocator):
         yield
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle.distributed.fleet.utils import recompute
 
+from fusedlayers.ops.program import Program
 from fusedlayers_paddle import bridge
 from tests.paddlepaddle.support import (
     SMALL,
@@ -50,7 +51,7 @@ class DropoutTest(PaddleTest):
     def test_recompute_replays_it(self, reentrant):
         fused = patched(stock_layer(dropout=0.3))
         expected = self.run_from_seed(1, fused)
-        with mock.patch.object(bridge, "run_forward", wraps=bridge.run_forward) as forward:
+        with mock.patch.object(Program, "forward", autospec=True, side_effect=Program.forward) as forward:
             found = self.run_from_seed(1, fused, lambda src: recompute(fused, src, use_reentrant=reentrant))
         self.assert_close(found, expected, tolerance=0)
         self.assertGreater(forward.call_count, 1)

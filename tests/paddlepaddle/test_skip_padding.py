@@ -7,7 +7,8 @@ import paddle
 from paddle import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers.encoder import padding as packing
+from fusedlayers.encoder import job
+from fusedlayers.encoder.batch import Batch
 from fusedlayers_paddle import (
     FusedTransformerEncoder,
     FusedTransformerEncoderLayer,
@@ -86,7 +87,8 @@ class SkipPaddingTest(PaddleTest):
         if hooked:
             fused.layers[0].register_forward_post_hook(lambda _, __, out: shapes.append(list(out.shape)))
         for backend in BACKENDS:
-            with mock.patch.object(packing, "plan_packing", wraps=packing.plan_packing) as plan:
+            owner, name = (Batch, "_indexed") if backend == "triton" else (job, "PackedRows")
+            with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as plan:
                 self.assert_skips(stock, layer_inputs(HOLES), backend, fused)
             self.assertEqual(plan.call_count, 1)
         self.assertEqual(shapes, [[3, SMALL.length, SMALL.width]] * 2 * hooked)
