@@ -70,7 +70,10 @@ class PaddleHost(Host):
         return [address or 0 for address in map(Tensor.data_ptr, tensors)]
 
     def _device(self, x: Tensor) -> str:
-        return storage_problem(x) or (self.device if compat.same_place(x.place, self.place) else str(x.place))
+        if problem := storage_problem(x):
+            return problem
+        # Under `recompute`, an empty tensor comes back with no place.
+        return self.device if 0 in x.shape or compat.same_place(x.place, self.place) else str(x.place)
 
     def layouts(self, tensors: Iterable[Tensor]) -> tuple[TensorLayout, ...]:
         return tuple([(tuple(x.shape), x.dtype, self._device(x), tuple(x.strides)) for x in tensors])

@@ -54,6 +54,15 @@ def stock_layer(case=SMALL, dtype="float32", dropout=0.0):
     return randomized(layer).to(dtype=dtype)
 
 
+def stock_stack(layers=2):
+    return randomized(nn.TransformerEncoder(stock_layer(), layers))
+
+
+def keep_mask(lengths, length=None):
+    """[batch, 1, 1, length], true at the first `lengths` positions."""
+    return paddle.to_tensor(np.arange(length or max(lengths)) < np.array(lengths)[:, None, None, None])
+
+
 def copied(model):
     """`deepcopy` makes frozen parameters trainable."""
     twin = copy.deepcopy(model)
