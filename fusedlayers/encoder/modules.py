@@ -40,8 +40,12 @@ class Modules:
         """As `getattr`, for anything but a parameter."""
         look = self.look
         value = look.own(module, name)
-        if value is None:
-            value = look.entry(look.own(module, self.kinds.children), name)
+        for table in (
+            self.kinds.children,
+            "_buffers",
+        ):  # Paddle makes a buffer of any tensor that is assigned
+            if value is None:
+                value = look.entry(look.own(module, table), name)
         return look.member(look.type_of(module), name) if value is None else value
 
     def setting(self, module: Any, name: str) -> Any:
@@ -53,11 +57,12 @@ class Modules:
         if module.__dict__.get(name) is not None:  # DataParallel and FSDP set plain attributes
             return module.__dict__
         look.own(module, name)
-        table = look.own(module, "_parameters")
-        if table.get(name) is None:
+        for kind in ("_parameters", "_buffers"):
+            table = look.own(module, kind)
+            if table.get(name) is not None:
+                return table
             look.entry(table, name)
-            return None
-        return table
+        return None
 
     def is_set(self, module: Any, name: str) -> bool:
         """Whether a flag is on, or an optional parameter is there."""
