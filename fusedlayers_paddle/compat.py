@@ -22,8 +22,8 @@ empty = _private("_C_ops.empty", lambda shape, dtype, place: paddle.empty(shape,
 same_place = _private("base.core.Place._equals", operator.eq)
 Parameter = _private("base.framework.EagerParamBase", None) or nn.Parameter
 _is_initialized = _private("Tensor._is_initialized", None)
-_set_translator = _private("base.core.set_eval_frame", lambda translator: None)
-_force_dynamic = _private("jit.marker.force_dynamic", lambda function: function)
+_set_translator = _private("base.core.set_eval_frame", None)
+_force_dynamic = _private("jit.marker.force_dynamic", None)
 _tracer = _private("base.framework._dygraph_tracer", lambda: None)
 _AMP_OFF = _private("base.core.AmpLevel.O0", None)
 _transformer = _private("nn.layer.transformer", None)
@@ -58,6 +58,15 @@ def untranslated(method: Callable[..., Any]) -> Callable[..., Any]:
     A full graph calls it on symbolic tensors. The bytecode translator ends its graph and calls it on real
     ones, and is switched off meanwhile: it would otherwise go on to translate the core.
     """
+    if _set_translator is None or _force_dynamic is None:
+        from paddle.jit.sot import psdb
+
+        @functools.wraps(method)
+        def call_without_translator(*arguments: Any) -> Any:
+            psdb.fallback(recursive=True)  # the calling function is then not translated either
+            return method(*arguments)
+
+        return paddle.jit.not_to_static(call_without_translator)
 
     @functools.wraps(method)
     def call(*arguments: Any) -> Any:

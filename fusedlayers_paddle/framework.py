@@ -57,7 +57,9 @@ class PaddleFramework(Framework):
 
     def choose(self, op: str, x: Tensor, dtype: str, obstacle: str | None, limits: Limits) -> Call:
         host = host_for(x)
-        return dispatch.choose(op, dispatch.named_backends, host.chip if host else CPU, dtype, obstacle, limits)
+        return dispatch.choose(
+            op, dispatch.named_backends, host.chip if host else CPU, dtype, obstacle, limits
+        )
 
     def record(self, op: str, backend: str, reason: str) -> None:
         dispatch.record(Call(op, backend, reason))
@@ -87,7 +89,9 @@ class PaddleFramework(Framework):
             return None
         if op.needs_seed(options):
             named["seed"] = self.draw_seed(inputs.x)
-        return self.run(Request(op.name, call.backend, options, tuple(named), (call,)), {}, _readable(op, named))
+        return self.run(
+            Request(op.name, call.backend, options, tuple(named), (call,)), {}, _readable(op, named)
+        )
 
     def fallback_reason(self, op: str, obstacle: str) -> str:
         """The reason to give for running `portable`. Raises if only kernel back ends are named."""
@@ -150,7 +154,9 @@ class PaddleFramework(Framework):
         return compat.autocast_off()
 
     def may_synchronize(self, x: Tensor) -> bool:
-        return not (self.is_traced() or (x.place.is_gpu_place() and paddle.cuda.is_current_stream_capturing()))
+        return not (
+            self.is_traced() or (x.place.is_gpu_place() and paddle.cuda.is_current_stream_capturing())
+        )
 
     def records_gradients(self) -> bool:
         return paddle.is_grad_enabled()

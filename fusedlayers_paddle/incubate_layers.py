@@ -211,7 +211,9 @@ class FusedBiasDropoutResidualLayerNorm(incubate.FusedBiasDropoutResidualLayerNo
             check_input(residual, "residual", self.embed_dim, sequences=False)
             checks = Checks(PADDLE, "x", x)
             checks.shape("residual", residual, x.shape)
-            for name, tensor in zip(("residual", "ln_scale", "ln_bias", "linear_bias"), inputs[1:], strict=False):
+            for name, tensor in zip(
+                ("residual", "ln_scale", "ln_bias", "linear_bias"), inputs[1:], strict=False
+            ):
                 if tensor is not None and tensor.dtype != x.dtype:
                     checks.floats(name, tensor, allow_float32=name.startswith("ln"))
         dtype = modes.precision(residual).after_block(PADDLE.dtype_name(residual), norm_first=False)

@@ -70,7 +70,9 @@ def describe_batch(x: Tensor, mask: Tensor | None, skip_padding: bool, obstacle:
         own = own if own.shape == sizes else own.expand(sizes)
     if own.shape[1] != 1 or own.shape[2] != 1:
         # The stock layer keeps no mask for backward, so the caller may refill this one.
-        return Batch(PADDLE, None, own.clone() if paddle.is_grad_enabled() and mask.dtype == own.dtype else own)
+        return Batch(
+            PADDLE, None, own.clone() if paddle.is_grad_enabled() and mask.dtype == own.dtype else own
+        )
     batch = Batch(PADDLE, own.squeeze([1, 2]), skips_padding=skips, marks_real=marks_real, reason=reason)
     batch.packs &= not reason
     return batch

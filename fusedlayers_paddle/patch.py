@@ -36,7 +36,9 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False) -> int:
     everything = model.sublayers(True)
     layers = [layer for layer in everything if _is_stock(layer, nn.TransformerEncoderLayer)]
     stacks = [
-        layer for layer in everything if _is_stock(layer, nn.TransformerEncoder) and _will_hold_fused_layer(layer)
+        layer
+        for layer in everything
+        if _is_stock(layer, nn.TransformerEncoder) and _will_hold_fused_layer(layer)
     ]
     if not _will_hold_fused_layer(model):
         warnings.warn(

@@ -63,7 +63,9 @@ class PositionalLinear(nn.Linear):
 
 
 def hook(name):
-    return lambda layer: layer.get_sublayer(name).register_forward_post_hook(lambda *call: by_position(call[2]))
+    return lambda layer: layer.get_sublayer(name).register_forward_post_hook(
+        lambda *call: by_position(call[2])
+    )
 
 
 def replace_forward(layer):
@@ -168,7 +170,7 @@ class MemoryAccessTest(PaddleTest):
             self.assert_close(call(patched(stock_layer())), call(stock_layer()))
 
     @for_each(
-        another_shape=lambda weight: paddle.zeros([WIDTH, 8])._share_buffer_to(weight),
+        another_shape=lambda weight: weight.get_tensor().set(np.zeros((WIDTH, 8), "float32"), weight.place),
         no_memory=lambda weight: weight._clear_data(),
     )
     def test_a_parameter_is_not_read_once_it_has(self, change):
@@ -181,7 +183,7 @@ class MemoryAccessTest(PaddleTest):
 
     def test_layers_of_different_widths_raise(self):
         fused = patched(stock_stack())
-        fused.layers[1] = patched(stock_layer(SMALL._replace(heads=1)))
+        fused.layers[1] = FusedTransformerEncoderLayer(WIDTH // 2, 2, 8)
         with use_backend("triton"), checked_addresses():
             self.assertRaisesRegex(ValueError, "shape", fused, **inputs())
 
@@ -291,7 +293,10 @@ class InPlaceTest(PaddleTest):
         self.assert_as_stock(lambda model, src, mask: model(src, mask).add_(src))
 
     @for_each(
-        boolean_keys=("bool", 1), float_keys=("float32", 1), boolean_rows=("bool", 5), float_rows=("float32", 5)
+        boolean_keys=("bool", 1),
+        float_keys=("float32", 1),
+        boolean_rows=("bool", 5),
+        float_rows=("float32", 5),
     )
     def test_a_mask_buffer_refilled_before_backward(self, variant):
         dtype, rows = variant
@@ -335,7 +340,10 @@ class OverrideTest(PaddleTest):
             self.assert_close(at_real_tokens(self.model), self.expected)
 
     def test_saving_keeps_it_and_leaves_the_model_alone(self):
-        specs = [paddle.static.InputSpec([None, None, WIDTH]), paddle.static.InputSpec([None, 1, 1, None], "bool")]
+        specs = [
+            paddle.static.InputSpec([None, None, WIDTH]),
+            paddle.static.InputSpec([None, 1, 1, None], "bool"),
+        ]
         with tempfile.TemporaryDirectory() as folder:
             paddle.jit.save(self.model, f"{folder}/model", specs)
             found = paddle.jit.load(f"{folder}/model")(*inputs().values()).numpy()
@@ -371,7 +379,10 @@ class HeldMemoryTest(PaddleTest):
         patch_model(model)
         with self.on_triton(), fresh_plans():
             results(model, inputs())
-            old = [weakref.ref(value) for value in (model.layers[0].linear1.weight, *program._cache.programs.values())]
+            old = [
+                weakref.ref(value)
+                for value in (model.layers[0].linear1.weight, *program._cache.programs.values())
+            ]
             unpatch_model(model)
             model.layers[0].linear1 = nn.Linear(WIDTH, SMALL.ffn)
             gc.collect()
@@ -424,7 +435,9 @@ class ArgumentTypeTest(PaddleTest):
         expected = F.cross_entropy(logits, labels, **{name: value}).item()
         for given in (paddle.to_tensor(value), np.array(value)[()]):
             with self.on_triton():
-                self.assertAlmostEqual(functional.cross_entropy(logits, labels, **{name: given}).item(), expected, 5)
+                self.assertAlmostEqual(
+                    functional.cross_entropy(logits, labels, **{name: given}).item(), expected, 5
+                )
 
     def test_soft_labels_of_the_wrong_rank_are_named(self):
         with self.assertRaisesRegex(ValueError, "label holds probabilities"):

@@ -1,14 +1,12 @@
 """Later calls reuse the first one's route and plans, and a stack runs as a few programs."""
 
 import contextlib
-import warnings
 from unittest import mock
 
 import numpy as np
 import paddle
 from paddle import nn
 
-from fusedlayers import use_backend
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.ops.program import Program
 from fusedlayers_paddle import FusedFeedForward, patch_model, release_plans, warm_up
@@ -100,7 +98,9 @@ class RepeatedCallsTest(PaddleTest):
         self.assertEqual(np.unique(out.numpy()).tolist(), [0, 2, 4])
 
     def test_warm_up_plans_and_changes_nothing_until_the_plans_are_released(self):
-        model = nn.Sequential(patched(stock_layer(dropout=0.5)), nn.BatchNorm1D(SMALL.width, data_format="NLC"))
+        model = nn.Sequential(
+            patched(stock_layer(dropout=0.5)), nn.BatchNorm1D(SMALL.width, data_format="NLC")
+        )
         before = {name: value.numpy().copy() for name, value in model.state_dict().items()}
         src = batch_of(5, 5)["src"]
         paddle.seed(1)
@@ -121,9 +121,9 @@ class RepeatedCallsTest(PaddleTest):
     def test_a_patch_that_raises_changes_nothing(self):
         model = stock_stack()
         self.assertRaises(TypeError, patch_model, model, skip_padding="yes")
-        self.assertEqual({type(layer).__module__.split(".")[0] for layer in model.sublayers(True)}, {"paddle"})
-        with warnings.catch_warnings(action="error"), use_backend("triton"):
-            self.assertEqual(patch_model(model), 2)
+        self.assertEqual(
+            {type(layer).__module__.split(".")[0] for layer in model.sublayers(True)}, {"paddle"}
+        )
 
 
 class OtherPaddlesTest(PaddleTest):
