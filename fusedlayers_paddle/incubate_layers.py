@@ -70,7 +70,7 @@ def _projection(layer: Any, prefix: str, out_first: bool = False) -> Projection:
 
 
 def _rates(layer: Any, *rates: float) -> list[float]:
-    return [float(rate) if layer.training else 0.0 for rate in rates]
+    return [KINDS.number(rate) if layer.training else 0.0 for rate in rates]
 
 
 def _run(
@@ -81,7 +81,7 @@ def _run(
     batch: Batch,
     branch: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """`x` is [batch, length, width], and `branch` is the block in Paddle's ops, less its norm and residual."""
+    """`x` is [batch, length, width], and `branch` is the block's Paddle ops, less norm and residual."""
 
     def norm(values: Tensor) -> Tensor:
         weight, bias = map(parameters.get, block.norm[:2])

@@ -7,6 +7,7 @@ from paddle import nn
 from fusedlayers.encoder.families import ModuleKinds, NormKind
 from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.watch import Look
+from fusedlayers.functional.checks import as_number
 from fusedlayers_paddle import compat
 
 KINDS = ModuleKinds(
@@ -20,6 +21,7 @@ KINDS = ModuleKinds(
     norms={nn.LayerNorm: NormKind("_epsilon", "_normalized_shape")},
     dropouts=(nn.Dropout,),
     activations=((F.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"), (F.swish, "silu")),
+    number=lambda value: float(as_number("a dropout rate or an epsilon", value)),
     dropout_settings=(("axis", None), ("mode", "upscale_in_train")),
     largest_eps=1e-3,  # Paddle's own norm refuses more, so a static graph could not follow
     activation_modules=False,

@@ -79,7 +79,7 @@ def describe_batch(x: Tensor, mask: Tensor | None, skip_padding: bool, obstacle:
 
 
 def _additive(mask: Tensor) -> Tensor:
-    """A boolean mask becomes finite numbers, so that a wholly masked row is uniform, as in the stock layer."""
+    """A boolean mask becomes finite numbers, so that a wholly masked row is uniform, as in stock."""
     if mask.is_floating_point() and PADDLE.dtype_name(mask):
         return mask
     with compat.autocast_off():

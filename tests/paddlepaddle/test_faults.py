@@ -170,7 +170,7 @@ class MemoryAccessTest(PaddleTest):
             self.assert_close(call(patched(stock_layer())), call(stock_layer()))
 
     @for_each(
-        another_shape=lambda weight: weight.get_tensor().set(np.zeros((WIDTH, 8), "float32"), weight.place),
+        another_shape=lambda weight: setattr(weight, "data", paddle.zeros([WIDTH, 8])),
         no_memory=lambda weight: weight._clear_data(),
     )
     def test_a_parameter_is_not_read_once_it_has(self, change):
