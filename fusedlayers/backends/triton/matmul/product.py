@@ -164,17 +164,20 @@ def _product_kernel(
             tile = slices[part]
             column = first_column + part * width
             place = row, column, tl.arange(0, spec.block_rows), tl.arange(0, width)
+            end = rows
+            if spec.columns % spec.block_columns != 0 and not spec.tma:
+                end = tl.where(column < spec.columns, rows, 0)  # a slice may lie wholly past the last column
             if bias is not None:
                 tile += load_vector(bias, column, spec.columns, width)
             if side_in is None:
                 tile, second = finish_tile(tile, None, place, dropout, spec)
             else:
-                side = load_block(side_in, row, column, rows, spec.columns, spec.block_rows, width, spec.tma)
+                side = load_block(side_in, row, column, end, spec.columns, spec.block_rows, width, spec.tma)
                 tile, second = finish_tile(tile, side, place, dropout, spec)
             if side_out is not None:
-                _store(side_out, row, column, rows, second, spec)
+                _store(side_out, row, column, end, second, spec)
             store_band_sums(partials, tile, place, spec)
-            _store(out, row, column, rows, tile, spec)
+            _store(out, row, column, end, tile, spec)
 
 
 def product(
