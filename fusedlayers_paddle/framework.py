@@ -192,6 +192,7 @@ class PaddleFramework(Framework):
         return paddle.index_select(x, index)
 
     def fill(self, x: Tensor, where: Tensor, value: float) -> Tensor:
+        # `expand_as` on sizes that are not known would give an ONNX file that does not run.
         return paddle.where(where, paddle.full([], value, x.dtype, device=_place(x)), x)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
