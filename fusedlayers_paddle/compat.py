@@ -18,24 +18,22 @@ def _private(path: str, fallback: Any) -> Any:
         return fallback
 
 
+def _has_address(x: Tensor) -> bool:
+    try:
+        return bool(x.data_ptr())
+    except RuntimeError:  # a parameter that was made under `LazyGuard`
+        return False
+
+
 empty = _private("_C_ops.empty", lambda shape, dtype, place: paddle.empty(shape, dtype, device=place))
 same_place = _private("base.core.Place._equals", operator.eq)
 Parameter = _private("base.framework.EagerParamBase", None) or nn.Parameter
-_is_initialized = _private("Tensor._is_initialized", None)
+holds_data = _private("Tensor._is_initialized", _has_address)
 _set_translator = _private("base.core.set_eval_frame", None)
 _force_dynamic = _private("jit.marker.force_dynamic", None)
 _tracer = _private("base.framework._dygraph_tracer", lambda: None)
 _AMP_OFF = _private("base.core.AmpLevel.O0", None)
 _transformer = _private("nn.layer.transformer", None)
-
-
-def holds_data(x: Tensor) -> bool:
-    if _is_initialized is not None:
-        return _is_initialized(x)
-    try:
-        return bool(x.data_ptr())
-    except RuntimeError:  # a parameter that was made under `LazyGuard`
-        return False
 
 
 def dtype_of(array: np.ndarray) -> paddle.dtype:
