@@ -151,4 +151,4 @@ class ArgumentSuite(OpSuite):
                     for name in names.split():
                         tensor = tensors[name]  # autograd does not notice a new `data`
                         tensor.data = self.tensor(self.array(tensor)[1:], self.dtype_of(tensor))
-                    self.assertRaisesRegex(Exception, "but the other tensors need", total.backward)
+                    self.assertRaisesRegex(Exception, "backward needs .* but it is", total.backward)

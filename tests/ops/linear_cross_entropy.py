@@ -9,7 +9,7 @@ from fusedlayers.runtime.planner import Planner
 from tests.ops.cross_entropy import REDUCTIONS, class_weights, option_grid
 from tests.ops.harness import Draws, Given, OpSuite
 from tests.support.accuracy import ulp
-from tests.support.cases import kernel_route
+from tests.support.cases import kernel_route, separate_buffers
 from tests.support.environment import ON_GPU, for_each, for_each_dtype
 
 
@@ -149,6 +149,7 @@ class LinearCrossEntropySuite(OpSuite):
         given = self.arguments(512, 8, 200, ignored=0.99)
         with (
             self.served_by(),
+            separate_buffers(),  # or the largest would be the one that holds all the others
             mock.patch.object(Planner, "empty", autospec=True, side_effect=Planner.empty) as new,
         ):
             self.results(self.functional.linear_cross_entropy, given)
