@@ -62,7 +62,7 @@ def _backward(
 ) -> list[Tensor]:
     program, varying = _program(tensors, text)
     tape = bridge.on_device(program.host, program.bind, varying, tensors, tuple(needed))[0]
-    found = bridge.backward(tape, [*map(tensors.__getitem__, tape.recording.kept), bundle], grads)
+    found = bridge.backward(tape, [*map(tensors.__getitem__, tape.recording.kept), bundle], grads, False)
     # A custom op's results may share no memory, but parts of a joined weight are views of one gradient,
     # and the terms of a sum have the same one.
     results, taken = [], {grad.data_ptr() for grad in (*grads, bundle)}

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.prepare import ROUTES, Source, prepare
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.encoder.route import Style
+from fusedlayers.encoder.watch import Look
 from fusedlayers_torch import modes
 from fusedlayers_torch.encoder_layer import FAMILY, FusedTransformerEncoderLayer
 from fusedlayers_torch.framework import TORCH
@@ -19,7 +21,7 @@ _Stock = nn.TransformerEncoder
 
 
 def _read(reader: Reader, stack: nn.Module, variant: tuple[bool, bool]) -> Style | None:
-    batch_first, skips = variant
+    batch_first, allows_skipping = variant
     layers = reader.plain_layers(stack, FAMILY.layers, FAMILY.module)
     if layers is None or not reader.keeps_method(_Stock, "forward", _Stock):
         return None
@@ -29,7 +31,7 @@ def _read(reader: Reader, stack: nn.Module, variant: tuple[bool, bool]) -> Style
             is not FusedTransformerEncoderLayer.forward
         ):
             return None
-        if reader.setting(layer, "skip_padding") and not skips:
+        if reader.setting(layer, "skip_padding") and not allows_skipping:
             return None
         reader.read_layer(layer, FAMILY, nn.TransformerEncoderLayer, f"{FAMILY.layers}.{index}.")
     return Style("src", copies_x=batch_first)
@@ -93,9 +95,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
             return _Stock.forward(self, src, mask, padding, is_causal)
         lead = _first_fused(layers)
         if lead is None:
-            sequence_first = skips and src.dim() == 3 and not layers[0].self_attn.batch_first
-            zeroed = Batch(TORCH, padding, sequence_first=sequence_first, skips_padding=skips).zero_padding
-            return zeroed(_Stock.forward(self, zeroed(src), mask, padding, is_causal))
+            return self._stock_loop(src, mask, padding, is_causal)
 
         hint = bool(is_causal)  # beside a padding mask, it is ignored
         lead._check_arguments(src, mask, padding, hint)
@@ -103,11 +103,12 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         x = src.unsqueeze(axis) if unbatched else src
         keys = padding[None] if unbatched and padding is not None else padding
         batch, grid = lead._describe_batch(mask, keys, hint, skips), x.shape[:2]
-        job = None if modes.global_hooks() else prepare(_SOURCE, self, x, batch, grid, (axis == 0, skips))
+        variant = axis == 0, skips or padding is None
+        job = None if modes.global_hooks() else prepare(_SOURCE, self, x, batch, grid, variant)
         if job is not None:
             x = job.run(x, lambda index, kind, x: layers[index]._original(kind, x, mask, keys, hint))
-        elif not skips:
-            return _Stock.forward(self, src, mask, padding, is_causal)
+        elif not skips or not Modules(KINDS, Look()).keeps_method(_Stock, "forward", _Stock):
+            return self._stock_loop(src, mask, padding, is_causal)
         else:  # hooks and other layers expect the padded batch
             x = batch.zero_padding(x)
             for layer in layers:
@@ -118,6 +119,13 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         if (self.norm is not None or job is None) and x.shape[:2] == grid:  # a hook may drop sequences
             x = batch.zero_padding(x)
         return x.squeeze(axis) if unbatched else x
+
+    def _stock_loop(self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: Any) -> Tensor:
+        first: Any = self.layers[0]
+        skips = self.skip_padding and padding is not None
+        sequence_first = skips and src.dim() == 3 and not first.self_attn.batch_first
+        zeroed = Batch(TORCH, padding, sequence_first=sequence_first, skips_padding=skips).zero_padding
+        return zeroed(_Stock.forward(self, zeroed(src), mask, padding, is_causal))
 
 
 def _first_fused(layers: list[Any]) -> Any:

@@ -3,12 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
 from fusedlayers.runtime.cuda.cublaslt import Library
-from fusedlayers.runtime.host import CPU, ITEM_SIZES, Chip, Host, TensorLayout, contiguous_strides
+from fusedlayers.runtime.host import CPU, ITEM_SIZES, Chip, Host, Splitter, TensorLayout, contiguous_strides
 from fusedlayers_torch import compat
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_SIZES}
@@ -23,6 +24,10 @@ def _chip(device: torch.device) -> Chip:
     if torch.version.hip:
         return Chip("hip", card.gcnArchName.split(":")[0], card.multi_processor_count)
     return Chip("cuda", 10 * card.major + card.minor, card.multi_processor_count)
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.view(dtype)
 
 
 class TorchHost(Host):
@@ -46,8 +51,15 @@ class TorchHost(Host):
         return functools.partial(compat.empty_on_gpu, shape, contiguous_strides(shape), dtype)
 
     def view(self, whole: Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        whole = whole if whole.dtype == dtype else whole.view(dtype)
-        return compat.reinterpret(whole, shape, contiguous_strides(shape), offset // dtype.itemsize)
+        return compat.reinterpret(
+            _as(whole, dtype), shape, contiguous_strides(shape), offset // dtype.itemsize
+        )
+
+    def splitter(
+        self, offsets: Sequence[int], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+    ) -> Splitter:
+        strides, starts = list(map(contiguous_strides, shapes)), [at // dtype.itemsize for at in offsets]
+        return lambda whole: map(compat.reinterpret, repeat(_as(whole, dtype)), shapes, strides, starts)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))

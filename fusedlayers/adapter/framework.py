@@ -46,7 +46,7 @@ class Framework(ABC):
         fixed: Sequence[Tensor],
         program: Program | None = None,
     ) -> Any:
-        """The op's result, or a tuple of several. `fixed` are contiguous, and match `program` if it is given."""
+        """The op's result, or a tuple of several. `fixed` are contiguous, and match any `program`."""
 
     @abstractmethod
     def run_op(self, op: type[Op], options: Any, inputs: Any) -> Any:

@@ -114,7 +114,7 @@ def parameter_names(part: Block | Embeddings) -> list[str]:
 
 
 def unknown_option(record: Any, known: Collection[str]) -> str | None:
-    """A field that is set, anywhere in `record`, and is not among those that some code has been written for."""
+    """A field that is set, anywhere in `record`, and that the calling code was not written for."""
     defaults = getattr(type(record), "_field_defaults", {})
     fields = getattr(record, "_fields", [None] * len(record))
     for field, value in zip(fields, record, strict=True):

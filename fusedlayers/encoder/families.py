@@ -22,7 +22,7 @@ class Attention(NamedTuple):
     heads: str = ""
     batch_first: str = ""  # if empty, the batch always comes first
     unset: tuple[str, ...] = ("is_causal",)  # the kernels do what the module does while these are off
-    # Besides each `forward`, the code that the kernels replace: methods, and functions of the family's module.
+    # Besides each `forward`, what the kernels replace: methods, and functions of the family's module.
     methods: tuple[str, ...] = ()
     functions: tuple[str, ...] = ("eager_attention_forward", "apply_rotary_pos_emb", "rotate_half")
 
@@ -72,9 +72,7 @@ class ModuleKinds(NamedTuple):
     activations: tuple[tuple[Any, str], ...]  # functions or classes, with the kernels' names for them
     number: Callable[[Any], float] = float
     dropout_settings: tuple[tuple[str, Any], ...] = ()  # attributes, with the values that the kernels assume
-    idle_hooks: tuple[
-        str, ...
-    ] = ()  # the names of hooks that change nothing, and that the adapter allows for
+    idle_hooks: tuple[str, ...] = ()  # the names of hooks that the adapter allows for
     largest_eps: float = float("inf")
     embeddings: tuple[type, ...] = ()
     activation_modules: bool = True  # if not, a module in an activation's place is a replaced child

@@ -40,10 +40,7 @@ class Modules:
         """As `getattr`, for anything but a parameter."""
         look = self.look
         value = look.own(module, name)
-        for table in (
-            self.kinds.children,
-            "_buffers",
-        ):  # Paddle makes a buffer of any tensor that is assigned
+        for table in (self.kinds.children, "_buffers"):  # Paddle makes a buffer of any assigned tensor
             if value is None:
                 value = look.entry(look.own(module, table), name)
         return look.member(look.type_of(module), name) if value is None else value
@@ -129,10 +126,11 @@ class Modules:
         if type(activation) is functools.partial and not activation.args:
             approximate, activation = self.look.entry(activation.keywords, "approximate"), activation.func
         kind, name = type(activation), ""
+        class_name = full_name(kind) if hasattr(kind, "forward") else ""
         for known, known_name in self.kinds.activations:
-            if known is activation or known is kind or (isinstance(known, str) and known == full_name(kind)):
+            if known is activation or known is kind or (isinstance(known, str) and known == class_name):
                 name = known_name
-        if name and hasattr(kind, "forward"):
+        if name and class_name:
             inner = self.attribute(activation, "act")  # transformers' classes call this
             if inner is not None and not self._is_own_method(activation, inner):
                 return self.activation_name(inner)

@@ -24,9 +24,8 @@ class Source(NamedTuple):
 
     framework: Framework
     kinds: ModuleKinds
-    read: Callable[
-        [Reader, Any, Any], Style | None
-    ]  # (reader, module, variant); None if it cannot be read so
+    # Called with the module and a variant. It returns None if the module cannot be read in this way.
+    read: Callable[[Reader, Any, Any], Style | None]
 
 
 class _Remembered(NamedTuple):

@@ -71,7 +71,7 @@ class Op(ABC):
 
     @staticmethod
     def axes(options: Any) -> dict[str, str]:
-        """For each input whose size one plan leaves open: a letter for each open axis, and a dot for others."""
+        """For each input whose size a plan leaves open: a letter for each open axis, else a dot."""
         return {}
 
     @staticmethod

@@ -173,10 +173,11 @@ def _refuse_missing_memory(names: Sequence[str], layouts: Sequence[Any], address
             raise RuntimeError(f"{name} has no memory of its own, or that memory was freed")
 
 
-def run_backward(tape: Tape, tensors: list[Tensor]) -> list[Tensor | None]:
+def run_backward(tape: Tape, tensors: list[Tensor], joins: bool = False) -> list[Tensor | None]:
     """A gradient for each input that needs one, from the kept inputs, the bundle and the results' gradients.
 
     A hook on saved tensors, or an assignment to a parameter's data, may have changed any of them.
+    If it `joins`, the parameters' gradients are parts of one allocation.
     """
     program, recording = tape.program, tape.recording
     host, count = program.host, len(recording.kept)
@@ -195,7 +196,8 @@ def run_backward(tape: Tape, tensors: list[Tensor]) -> list[Tensor | None]:
                 raise RuntimeError(f"backward needs {name} as {layout[:3]}, but it is {found[:3]}")
         tape, tensors = _fitted(tape, names, tensors, count)
         addresses = host.addresses(tensors)
-    return tape.recording.plan("backward").run(tensors, addresses, tape.variables)
+    plan = tape.recording.plan("joined backward" if joins and tape.varying else "backward")
+    return plan.run(tensors, addresses, tape.variables)
 
 
 def _fitted(tape: Tape, names: list[str], tensors: list[Tensor], count: int) -> tuple[Tape, list[Tensor]]:

@@ -1,5 +1,6 @@
 """Plans an op's forward and backward together, for all the sizes of one size class."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +42,8 @@ class Recording:
             )
             self.kept = [index for index, slot in enumerate(given) if slot.buffer in read]
             taken = [*(given[index] for index in self.kept), bundle.whole, *upstream]
-            self._pending["backward"] = lambda: lay_out(plan, sizes, steps, taken, grads, bundle)
+            backward = functools.partial(lay_out, plan, sizes, steps, taken, grads, bundle)
+            self._pending |= {"backward": backward, "joined backward": lambda: backward(joins=True)}
             results.append(bundle.whole)
         self._pending["forward"] = lambda: lay_out(plan, sizes, forward_steps, given, results, bundle)
         self._plans: dict[str, Plan] = {}

@@ -11,6 +11,7 @@ Tensor = Any
 DType = Any
 # A tensor's shape, dtype, device and strides (in elements), in a form that can be hashed.
 TensorLayout = tuple[tuple[int, ...], DType, object, tuple[int, ...]]
+Splitter = Callable[[Tensor], Iterable[Tensor]]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "bool": 1}
@@ -53,6 +54,10 @@ class Host(ABC):
     @abstractmethod
     def view(self, whole: Tensor, offset: int, shape: tuple[int, ...], dtype: DType) -> Tensor:
         """A contiguous tensor that starts `offset` bytes into the contiguous `whole`."""
+
+    def splitter(self, offsets: Sequence[int], shapes: Sequence[tuple[int, ...]], dtype: DType) -> Splitter:
+        """A function that makes several such views of one tensor, as cheaply as possible."""
+        return lambda whole: [self.view(whole, *part, dtype) for part in zip(offsets, shapes, strict=True)]
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return [tensor.data_ptr() for tensor in tensors]

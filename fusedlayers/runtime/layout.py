@@ -1,7 +1,7 @@
 """Gives each recorded buffer its memory, and turns the recorded steps into a `Plan`.
 
-A result is a tensor of its own. What forward leaves for backward lies in one more tensor, the *bundle*.
-Every other buffer is part of one allocation, which lasts for the call.
+A result is a tensor of its own, unless small ones are joined. What forward leaves for backward lies in one
+more tensor, the *bundle*. Every other buffer is part of one allocation, which lasts for the call.
 """
 
 import itertools
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from fusedlayers.runtime import arena
 from fusedlayers.runtime.cuda.launch import KernelLaunch, LaunchRun, Term
-from fusedlayers.runtime.host import Host, Tensor
+from fusedlayers.runtime.host import DType, Host, Splitter, Tensor
 from fusedlayers.runtime.plan import Action, Plan, View, evaluate
 from fusedlayers.runtime.planner import Planner, Slot, Step, TensorCall
 from fusedlayers.runtime.sizes import Size, Sizes
 
 SHARES_MEMORY = True  # tests turn this off, so that a memory checker sees each buffer's bounds
+_MOST_JOINED_BYTES = 2**25  # a larger result, such as a vocabulary's gradient, must be free to go on its own
 
 
 class Bundle(NamedTuple):
@@ -81,8 +82,12 @@ def lay_out(
     given: Sequence[Slot],
     results: Sequence[Slot | None],
     bundle: Bundle | None = None,
+    joins: bool = False,
 ) -> Plan:
-    """A plan that takes a tensor for each of `given`. A `bundle` is among those, or among the results."""
+    """A plan that takes a tensor for each of `given`. A `bundle` is among those, or among the results.
+
+    If it `joins`, results of a fixed shape share one allocation, which costs the host less than many.
+    """
     inside = {buffer: (bundle.whole.buffer, at) for buffer, at in bundle.offsets.items()} if bundle else {}
     placed = {*inside, *(slot.buffer for slot in given)}
     own = {
@@ -94,28 +99,54 @@ def lay_out(
         if buffer not in placed and buffer not in own
     }
     allocated = list(own.values())
+    joined = [slot for slot in allocated if _is_fixed(slot) and planner.bytes(slot) <= _MOST_JOINED_BYTES]
+    if joins and len(joined) > 1 and SHARES_MEMORY:
+        whole, parts = bundle_of(planner, [slot.buffer for slot in joined])
+        inside |= {buffer: (whole.buffer, at) for buffer, at in parts.items()}
+        allocated = [whole, *(slot for slot in allocated if slot.buffer not in parts)]
     if temporary and SHARES_MEMORY:
         offsets, size = arena.arrange(list(temporary.values()))
         allocated.append(planner.empty((size // 4,), planner.int32))
         inside |= {buffer: (allocated[-1].buffer, at) for buffer, at in zip(temporary, offsets, strict=True)}
     else:
         allocated += [planner.buffers[buffer] for buffer in temporary]
-    sized = [slot for slot in allocated if any(isinstance(size, Size) for size in slot.shape)]
-    fixed = [slot for slot in allocated if not any(isinstance(size, Size) for size in slot.shape)]
+    sized = [slot for slot in allocated if not _is_fixed(slot)]
+    fixed = list(filter(_is_fixed, allocated))
 
     addressing, host = _Addressing([*given, *fixed, *sized], inside), planner.host
     actions = _actions(host, steps, addressing)
     shapes = [(list(map(addressing.size, slot.shape)), slot.dtype) for slot in sized]
-    views: list[View] = []
-    indices = []
-    for slot in results:
-        found = -1 if slot is None else addressing.view(slot)
-        if isinstance(found, View):
-            views.append(found)
-            found = len(addressing.tensors) + len(views) - 1
-        indices.append(found)
+    found = _results(host, addressing, results)
     allocators = [host.allocator(slot.shape, slot.dtype) for slot in fixed]
-    return Plan(host, sizes.function(addressing.sizes), allocators, shapes, actions, views, indices)
+    return Plan(host, sizes.function(addressing.sizes), allocators, shapes, actions, *found)
+
+
+def _is_fixed(slot: Slot) -> bool:
+    return not any(isinstance(size, Size) for size in slot.shape)
+
+
+def _results(
+    host: Host, addressing: _Addressing, results: Sequence[Slot | None]
+) -> tuple[list[tuple[int, Splitter]], list[View], list[int]]:
+    """The last three fields of a `Plan`."""
+    indices, views = [-1] * len(results), {}
+    parts: dict[tuple[int, DType], dict[int, list[int]]] = {}  # each result's offset and shape
+    for place, slot in enumerate(results):
+        found = -1 if slot is None else addressing.view(slot)
+        if not isinstance(found, View):
+            indices[place] = found
+        elif any(term.size for term in found.offset_and_shape):
+            views[place] = found
+        else:
+            constants = [term.constant for term in found.offset_and_shape]
+            parts.setdefault((found.tensor, found.dtype), {})[place] = constants
+    for index, place in enumerate(itertools.chain(*parts.values(), views), len(addressing.tensors)):
+        indices[place] = index
+    splits = []
+    for (tensor, dtype), own in parts.items():
+        offsets, shapes = [part[0] for part in own.values()], [tuple(part[1:]) for part in own.values()]
+        splits.append((tensor, host.splitter(offsets, shapes, dtype)))
+    return splits, list(views.values()), indices
 
 
 def _actions(host: Host, steps: Sequence[Step], addressing: _Addressing) -> list[Action]:

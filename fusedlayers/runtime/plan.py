@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fusedlayers.runtime.cuda.launch import Term
-from fusedlayers.runtime.host import DType, Host, Tensor
+from fusedlayers.runtime.host import DType, Host, Splitter, Tensor
 from fusedlayers.runtime.sizes import SizeFunction
 
 # Called with the tensors, the values and the stream.
@@ -38,7 +38,9 @@ class Plan(NamedTuple):
     allocators: list[Callable[[], Tensor]]
     sized_allocations: list[tuple[list[Term], DType]]
     actions: list[Action]
-    views: list[View]  # results that are parts of a tensor; they follow the allocated ones
+    # Results that are parts of a tensor follow the allocated ones: first those of a fixed shape and place.
+    splits: list[tuple[int, Splitter]]
+    views: list[View]
     results: list[int]  # indices of tensors, or -1 for None
 
     def run(self, given: Sequence[Tensor], addresses: list[int], variables: Sequence[int]) -> list[Any]:
@@ -53,6 +55,8 @@ class Plan(NamedTuple):
         stream = host.stream()
         for action in self.actions:
             action(tensors, values, stream)
+        for whole, split in self.splits:
+            tensors += split(tensors[whole])
         tensors += [view.of(host, tensors, values) for view in self.views]
         tensors.append(None)
-        return [tensors[index] for index in self.results]
+        return list(map(tensors.__getitem__, self.results))

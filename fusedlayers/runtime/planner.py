@@ -89,7 +89,7 @@ class Planner:
     def _blas_product(
         self, transposed: tuple[bool, bool], out: Slot, left: Slot, right: Slot, *terms: Slot | None
     ) -> Slot:
-        """`out = left @ right + bias + addend`, where the last two are `terms`. Leading axes count as rows."""
+        """`out = left @ right + bias + addend`, with the last two as `terms`. Leading axes are rows."""
         bias, addend = terms
         matrices = [_as_matrix(slot) for slot in (left, right, out)]
         if not example_of(self.bytes(out)):  # a size that is zero is never symbolic

@@ -56,7 +56,7 @@ def stock_mask(visible: Tensor, additive: torch.dtype | None) -> Tensor:
 def from_visible(
     visible: Tensor, additive: torch.dtype | None, skips: bool, reason: str | None = None
 ) -> Batch:
-    """From a tokenizer's [batch, length] mask. `additive` is the mask's dtype if the original code adds it."""
+    """From a tokenizer's [batch, length] mask. `additive` is a dtype if the original code adds masks."""
     if skips:
         visible = visible if visible.dtype in DTYPE_NAMES else visible.bool()
         return Batch(TORCH, visible, skips_padding=True, marks_real=True, reason=reason)

@@ -69,9 +69,9 @@ class ModelReader:
         holder = _descend(model, family.layers.rpartition(".")[0])
         flags = [reader.setting(module, "gradient_checkpointing") for module in (holder, *layers)]
         checkpoints = any(flags) and any([reader.setting(layer, "training") for layer in layers])
-        if with_embeddings and text and not checkpoints:
-            if reader.is_stock(model, self.home, [text.embeddings], text.methods, stock):
-                reader.read_embeddings(model, self.home, text.tables, text.norm, text.dropout)
+        embeds = with_embeddings and not checkpoints
+        if embeds and text and reader.is_stock(model, self.home, [text.embeddings], text.methods, stock):
+            reader.read_embeddings(model, self.home, text.tables, text.norm, text.dropout)
         for index, (layer, runner) in enumerate(zip(layers, runners, strict=True)):
             runner.read_layer(reader, layer, f"{family.layers}.{index}.")
         return Style("hidden_states", splits_every_layer=checkpoints, is_optional=True)

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from fusedlayers.encoder.families import Family
+from fusedlayers.ops.encoder.embeddings import by_position
 from fusedlayers_torch.hf import families
 from fusedlayers_torch.host import PLAIN_TYPES
 
 
 class TextModel(NamedTuple):
     tables: tuple[tuple[str, str], ...]  # each table's path, and the argument that holds its ids
-    positions: Callable[[Any, Tensor], Tensor]  # the default, from the embeddings module and `input_ids`
     output_class: str  # in the family's module
+    # The default positions, from the embeddings module and `input_ids`, unless they are its `position_ids`.
+    positions: Callable[[Any, Tensor], Tensor] | None = None
     methods: tuple[str, ...] = ()  # that the stock `forward` calls
     embeddings: str = "embeddings"
     norm: str = "embeddings.LayerNorm"
@@ -28,9 +30,8 @@ _POSITIONS = "embeddings.position_embeddings", "position_ids"
 
 _BERT = TextModel(
     (_WORDS, _TYPES, _POSITIONS),
-    lambda embeddings, ids: embeddings.position_ids[:, : ids.shape[1]],
     "BaseModelOutputWithPoolingAndCrossAttentions",
-    ("_create_attention_masks",),
+    methods=("_create_attention_masks",),
 )
 _ROBERTA = _BERT._replace(
     positions=lambda embeddings, ids: embeddings.create_position_ids_from_input_ids(
@@ -41,7 +42,7 @@ TEXT_MODELS = {
     families.BERT.name: _BERT,
     families.ROBERTA.name: _ROBERTA,
     families.XLM_ROBERTA.name: _ROBERTA,
-    families.DISTILBERT.name: TextModel((_WORDS, _POSITIONS), _BERT.positions, "BaseModelOutput"),
+    families.DISTILBERT.name: TextModel((_WORDS, _POSITIONS), "BaseModelOutput"),
 }
 
 
@@ -66,11 +67,19 @@ def takes_ids(text: TextModel, arguments: dict[str, Any]) -> bool:
 def table_ids(text: TextModel, model: Any, arguments: dict[str, Any]) -> dict[str, Tensor]:
     """With the stock model's defaults for those that are not given."""
     embeddings = model._modules[text.embeddings]
-    ids: dict[str, Any] = {name: arguments.get(name) for _, name in text.tables}
-    if ids["position_ids"] is None:
-        ids["position_ids"] = text.positions(embeddings, ids["input_ids"])
-    if ids.get("token_type_ids", 0) is None:
-        ids["token_type_ids"] = embeddings.token_type_ids.take(ids["position_ids"].long())
+    ids = {name: arguments[name] for _, name in text.tables if arguments.get(name) is not None}
+    positions = ids.get("position_ids")
+    name_of: Callable[[str], str] = str
+    if positions is None and text.positions:
+        positions = text.positions(embeddings, ids["input_ids"])
+    elif positions is None:
+        positions, name_of = embeddings.position_ids, by_position
+    ids[name_of("position_ids")] = positions
+    if _TYPES in text.tables and "token_type_ids" not in ids:
+        types = embeddings.token_type_ids
+        if name_of is by_position and positions.shape != types.shape:  # only one buffer was made longer
+            positions, name_of = positions[:, : ids["input_ids"].shape[1]], str
+        ids[name_of("token_type_ids")] = types.take(positions.long())
     return ids
 
 

@@ -41,9 +41,21 @@ class LaunchTest(unittest.TestCase):
         self.assertEqual(self.driver.capture_mode, 0)
 
     def test_one_graph_serves_every_size_and_address_from_the_second_call_on(self):
-        for step in range(1, 6):
+        for step in range(1, 13):
             self.assert_runs(step, 100 * step, 2**40 + 256 * step, 2**41 - 256 * step)
-        self.assertEqual((len(self.driver.graphs), self.driver.graph_launches), (2, 4))  # and its executable
+        self.assertEqual(self.driver.graph_launches, 11)
+        self.assertEqual(len(self.driver.graphs), 1 + launch.MOST_EXECUTABLES)
+
+    def test_sizes_that_come_again_need_no_update_until_they_are_the_oldest(self):
+        sizes = [100 * step for step in range(1, 1 + launch.MOST_EXECUTABLES)]
+        for rows in (100, *sizes):
+            self.assert_runs(rows=rows)
+        self.driver.updated.clear()
+        for rows in (*reversed(sizes), 5000, *sizes[:-1]):
+            self.assert_runs(rows=rows)
+        self.assertEqual(self.driver.updated, [0, 1, 2, 3])  # for the new size
+        self.assert_runs(rows=sizes[-1])
+        self.assertEqual(len(self.driver.updated), 8)
 
     def test_only_nodes_whose_arguments_changed_are_updated(self):
         for _ in range(3):

@@ -122,6 +122,15 @@ class UnusualSettingTest(TorchTest):
         with mock.patch.object(owner, name, lambda *given, **named: original(*given, **named).tanh()):
             self.assert_matches_stock(stock, layer_inputs(CASE), fused=fused, expected=expected)
 
+    def test_a_replaced_loop_of_the_stock_stack(self):
+        def first_layer_only(stack, src, mask=None, src_key_padding_mask=None, is_causal=None):
+            return stack.layers[0](src, mask, src_key_padding_mask)
+
+        stock = stock_encoder(CASE)
+        with mock.patch.object(nn.TransformerEncoder, "forward", first_layer_only), self.on_triton():
+            out = patched(stock, skip_padding=True)(**layer_inputs(CASE))
+            torch.testing.assert_close(out, zeroing_padding(stock)(**layer_inputs(CASE)), atol=2e-5, rtol=0)
+
 
 class BackwardTest(TorchTest):
     def assert_same_gradient(self, compute, stock=None, **options):

@@ -56,6 +56,7 @@ class CheckpointTest(TorchTest):
         wrapped, found = copy.deepcopy(plain), []
         for index, layer in enumerate(wrapped.layers):
             wrapped.layers[index] = checkpoint_wrapper(layer, **options)
+        plain.layers[0].register_forward_hook(lambda *_: None)  # so that it too draws a seed for each layer
         # Selective checkpointing is a dispatch mode, under which seeds are drawn in another way.
         mode = OpRecorder() if "context_fn" in options else contextlib.nullcontext()
         for model, blocks, context in ((plain, 4, mode), (wrapped, 8, contextlib.nullcontext())):

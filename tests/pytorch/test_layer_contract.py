@@ -90,7 +90,7 @@ class ErrorTest(TorchTest):
         fused.norm1.weight = nn.Parameter(zeros(E - 1))
         with (
             use_backend("triton"),
-            self.assertRaisesRegex(RuntimeError, r"norm_weight has shape \[31\], expected \[32\]"),
+            self.assertRaisesRegex(RuntimeError, r"norm1.weight has shape \[31\], expected \[32\]"),
         ):
             fused(zeros(B, S, E))
 

@@ -83,7 +83,9 @@ class LossContractTest(OpSuite, TorchOps):
         given["linear_bias"].values[20:] -= 14 if common == 1 else 0
 
         def plain(input, linear_weight, target, linear_bias):
-            return F.cross_entropy(F.linear(input, linear_weight, linear_bias), target)
+            logits = F.linear(input, linear_weight, linear_bias)
+            # CUDA's autocast would take the softmax in fp16, where the largest scale overflows.
+            return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), target)
 
         def scaled(function, autocast):
             def call(**arguments):

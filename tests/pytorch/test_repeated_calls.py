@@ -132,8 +132,10 @@ class RepeatedCallTest(TorchTest):
 
         with mock.patch.object(launch, "USES_GRAPHS", False), fresh_plans():
             first = [step(seed) for seed in (0, 1)]
-        for repeat in range(12):
-            self.assertTrue(all(map(torch.equal, step(repeat % 2), first[repeat % 2])))
-        with torch.profiler.profile() as profile:
-            step(0)
-        self.assertIn("cuGraphLaunch", [event.name for event in profile.events()])
+        runs, call = set(), launch.LaunchRun.__call__
+        with mock.patch.object(
+            launch.LaunchRun, "__call__", lambda *given: runs.add(given[0]) or call(*given)
+        ):
+            for repeat in range(12):
+                self.assertTrue(all(map(torch.equal, step(repeat % 2), first[repeat % 2])))
+        self.assertEqual(sum(run.executable_count > 0 for run in runs), 2)  # forward and backward

@@ -61,10 +61,11 @@ class PlanCountTest(TorchTest):
                         ours, {name: expected[name] for name in ours}, atol=1e-4, rtol=0
                     )
 
-    def test_inference_is_one_plan(self):
+    @for_each(with_a_mask="right", without="")
+    def test_inference_is_one_plan(self, padding):
         fused = patched(deep_encoder(5), skip_padding=True)
         with self.on_triton(["triton"] * 10), torch.no_grad(), counted_runs() as run:
-            fused(**layer_inputs(CASE))
+            fused(**layer_inputs(CASE._replace(padding=padding)))
         self.assertEqual(run.call_count, 1)
 
     def test_late_layers_get_their_gradients_before_early_ones_run(self):

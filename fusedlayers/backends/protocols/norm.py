@@ -65,11 +65,13 @@ class NormKernels(SumKernels, Protocol):
         *,
         summed: Slot | None = None,
         stats: Slot | None = None,
+        second_grad: Slot | None = None,
         grad_skip: Slot | None = None,
         grad_summed: Slot | None = None,
         grad_branch: Slot | None = None,
     ) -> Slot | None:
         """Fill `grad_summed` (plus `grad_skip`, which bypassed the norm) and, through dropout, `grad_branch`.
 
+        `second_grad` is that of forward's `second_out`, and is added to `grad_out`.
         Returns partial sums for the gradients of the norm's weight, its bias and the branch's bias.
         """

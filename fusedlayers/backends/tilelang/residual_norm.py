@@ -144,11 +144,12 @@ def norm_backward(
     *,
     summed: Slot | None = None,
     stats: Slot | None = None,
+    second_grad: Slot | None = None,
     grad_skip: Slot | None = None,
     grad_summed: Slot | None = None,
     grad_branch: Slot | None = None,
 ) -> Slot | None:
-    if norm is None or norm.rms or rows.live or grad_skip:
+    if norm is None or norm.rms or rows.live or second_grad or grad_skip:
         raise NotImplementedError(_ONLY)
     width = grad_out.shape[-1]
     shape = whole_row(width, vector_length(plan, grad_out, [summed, norm.weight], width), _ELEMENTS)

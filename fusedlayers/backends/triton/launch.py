@@ -10,7 +10,6 @@ A kernel's parameters come in this order: tensors (or None), annotated scalars, 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fusedlayers.backends.triton import compiling, interpreter
+from fusedlayers.backends.triton import interpreter
+from fusedlayers.backends.triton.compiling import Compilation
 from fusedlayers.backends.triton.steps import CONSTANTS, Launch, compiled_step, interpreted_step
 from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Planner, Slot
@@ -97,7 +97,7 @@ class Kernel:
             for parameter in self.parameters.values()
             if getattr(parameter.annotation, "name", None) in _SCALAR_TYPES
         ]
-        self._compiled: dict[tuple[Any, ...], Future[Any]] = {}
+        self._compiled: dict[tuple[Any, ...], Compilation] = {}
 
     def launch(
         self,
@@ -130,9 +130,9 @@ class Kernel:
         key, chip, gpu = (plan.chip, spec, *types, *aligned), plan.chip, plan.host.gpu
         if key not in self._compiled:
             source = self._source(types, aligned, spec)
-            self._compiled[key] = compiling.request(functools.partial(compile_kernel, source, chip, spec))
+            self._compiled[key] = Compilation(source, functools.partial(compile_kernel, chip=chip, spec=spec))
         compiled = self._compiled[key]
-        plan.add(lambda: compiled_step(compiling.result(compiled), gpu, launch), tensors, sizes)
+        plan.add(lambda: compiled_step(compiled.result(), gpu, launch), tensors, sizes)
 
     def descriptor_type(self, dtype: Any, block: list[int]) -> str:
         return f"tensordesc<{_TRITON_TYPES[dtype]}{block}>"

@@ -13,7 +13,7 @@ from fusedlayers.runtime.planner import Slot
 
 
 class Hidden(NamedTuple):
-    """The states between two blocks."""
+    """The states between two blocks, or their gradient, which is the sum of both fields'."""
 
     values: Slot
     operand: Slot | None = None  # a copy for the next block's first product
@@ -96,9 +96,9 @@ class PlannedBlock(ABC):
         context.kernels.norm_forward(context.plan, context.rows, source.summed, operand, source.norm)
         return operand
 
-    def backward(self, grad_out: Slot, wants_x: bool) -> Slot | None:
-        context, block, first = self.context, self.block, self.first
-        grad_residual, grad_branch = self._residual_backward(grad_out, wants_x)
+    def backward(self, grads: Hidden, wants_x: bool, earlier: Block | None) -> Hidden | None:
+        context, block, first, grad_out = self.context, self.block, self.first, grads.values
+        grad_residual, grad_branch = self._residual_backward(grads, wants_x)
         grad_projected, partials, hidden = self.inner_backward(grad_branch)
         first.bias_gradients(partials)
 
@@ -110,7 +110,10 @@ class PlannedBlock(ABC):
             first.weight_gradients(grad_projected, operand)
 
         if not block.norm_first:
-            return first.input_gradient(grad_projected, grad_residual) if wants_x else None
+            if grad_residual and earlier and not earlier.norm_first and grad_residual.dtype != self.compute:
+                # The earlier block's norm adds the two, since our fastest product takes no wider addend.
+                return Hidden(grad_residual, first.input_gradient(grad_projected))
+            return grad_residual and Hidden(first.input_gradient(grad_projected, grad_residual))
         vectors = block.norm.weight, block.norm.bias, None
         grad_x = context.plan.empty(self.x.shape, self.x.dtype) if wants_x else None
         if wants_x or context.wants_any(vectors):
@@ -127,26 +130,27 @@ class PlannedBlock(ABC):
                 grad_summed=grad_x,
             )
             context.finish_sums(partials, vectors, [self.width] * 3)
-        return grad_x
+        return grad_x and Hidden(grad_x)
 
-    def _residual_backward(self, grad_out: Slot, wants_x: bool) -> tuple[Slot | None, Any]:
+    def _residual_backward(self, grads: Hidden, wants_x: bool) -> tuple[Slot | None, Any]:
         """Gradients of a post-norm block's residual, and of the last product's result."""
         context, block, plan = self.context, self.block, self.context.plan
         ends_in_norm = not block.norm_first
         grad_residual = plan.empty(self.x.shape, self.x.dtype) if ends_in_norm and wants_x else None
-        twin = grad_residual if ends_in_norm else grad_out
+        twin = grad_residual if ends_in_norm else grads.values
         shares_twin = twin is not None and not block.dropout and twin.dtype == self.compute
         grad_branch = None if shares_twin else plan.empty((context.rows.total, self.width), self.compute)
         vectors = (*(block.norm[:2] if ends_in_norm else (None, None)), block.out.bias)
         partials = context.kernels.norm_backward(
             plan,
             context.rows,
-            grad_out,
+            grads.values,
             self.norm if ends_in_norm else None,
             self.dropout,
             context.wants_any(vectors),
             summed=self.summed,
             stats=self.stats if ends_in_norm else None,
+            second_grad=grads.operand,
             grad_summed=grad_residual,
             grad_branch=grad_branch,
         )

@@ -10,6 +10,11 @@ from fusedlayers.ops.op import norm_input_dtype
 from fusedlayers.runtime.planner import Slot
 
 
+def by_position(ids: str) -> str:
+    """The name of an input [1, at least the length] that may stand in for `ids`."""
+    return f"{ids} by position"
+
+
 class PlannedEmbeddings:
     def __init__(self, context: Context, embeddings: Embeddings, site: int) -> None:
         self.context, self.embeddings = context, embeddings
@@ -32,8 +37,9 @@ class PlannedEmbeddings:
                 "summed": plan.empty((rows, self.width), norm_input_dtype(plan, self.width, dtype)),
                 "stats": plan.empty((rows, 2), plan.float32),
             }
+        inputs = context.inputs
         lookups = [
-            Lookup(weight, context.inputs[table.ids], table.frozen_entry)
+            Lookup(weight, inputs.get(table.ids) or inputs[by_position(table.ids)], table.frozen_entry)
             for weight, table in zip(self.tables, self.embeddings.tables, strict=True)
         ]
         context.kernels.embed_forward(

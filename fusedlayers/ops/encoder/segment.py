@@ -2,7 +2,7 @@
 
 Its fixed inputs are the parameters that its description names. The varying ones are:
 
-- `x`, or with embeddings each table's ids;
+- `x`, or with embeddings each table's ids, which `by_position` names if one row serves every batch;
 - `key_mask` [batch or 1, length] and `mask` [batch, heads, length or 1 each, length], additive or true where
   hidden; the rotary tables `cos` and `sin`; dropout's `seed`;
 - to skip padding, either a mask that `index.py` names, or the fields of a `TokenIndex`. Without its `counts`,
@@ -19,7 +19,7 @@ from fusedlayers.encoder.description import AttentionBlock, Block, Embeddings, P
 from fusedlayers.ops.encoder.attention import MASKS, PlannedAttention
 from fusedlayers.ops.encoder.block import Hidden, PlannedBlock
 from fusedlayers.ops.encoder.context import Context, EncoderKernels
-from fusedlayers.ops.encoder.embeddings import PlannedEmbeddings
+from fusedlayers.ops.encoder.embeddings import PlannedEmbeddings, by_position
 from fusedlayers.ops.encoder.index import PADDING, VISIBLE, BatchOp, plan_index
 from fusedlayers.ops.encoder.mlp import PlannedMlp
 from fusedlayers.ops.op import MAX_ROWS, Grads
@@ -58,6 +58,7 @@ class SegmentOp(BatchOp):
         return {
             **dict.fromkeys((VISIBLE, PADDING, "token_rows", "key_mask", "cos", "sin"), "bl"),
             **dict.fromkeys([table.ids for table in tables], "bl"),
+            **dict.fromkeys([by_position(table.ids) for table in tables], ""),
             "x": "r" if options.takes_rows else "lb" if options.sequence_first else "bl",
             "mask": "b.ll",
             "cu_seqlens": "c",
@@ -84,6 +85,10 @@ class SegmentOp(BatchOp):
         if options.embeddings:
             check_embeddings(options.embeddings, inputs, width)
             shapes |= {table.ids: ((batch, 1), length) for table in options.embeddings.tables}
+            for table in options.embeddings.tables:
+                row = inputs.get(by_position(table.ids))
+                if row and (len(row.shape) != 2 or row.shape[0] != 1 or row.shape[1] < length):
+                    require_shape(table.ids, row, 1, length)
         self._require(shapes)
         for block in options.blocks:
             check_block(block, inputs, width)
@@ -159,12 +164,13 @@ class SegmentOp(BatchOp):
             masks = MASKS if isinstance(block, AttentionBlock) else ()
             flows.append(flows[-1] or context.wants_any([*parameter_names(block), *masks]))
 
-        grad: Any = grad_out
         if packed and not options.returns_rows:
-            grad = kernels.pack_tokens(plan, grad, context.sequences)
+            grad_out = kernels.pack_tokens(plan, grad_out, context.sequences)
+        grads: Any = Hidden(grad_out)
         for index, planned in reversed(list(enumerate(self.blocks))):
             if flows[index + 1]:
-                grad = planned.backward(grad, flows[index])
+                grads = planned.backward(grads, flows[index], options.blocks[index - 1] if index else None)
+        grad = grads and grads.values
         if flows[0] and self.embeddings:
             self.embeddings.backward(grad)
         elif flows[0] and packed and not options.takes_rows:

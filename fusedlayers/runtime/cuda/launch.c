@@ -13,7 +13,6 @@ typedef struct {
     i64 first_term, end_term;  /* the first is the grid */
     i64 first_map, end_map;
     void *node;
-    i64 node_is_stale;
 } Launch;
 
 typedef struct {
@@ -23,6 +22,12 @@ typedef struct {
 } TensorMap;
 
 typedef struct {
+    void *handle;
+    i64 *bound; /* each term's value in its nodes */
+    i64 last_call;
+} Executable;
+
+typedef struct {
     void *context;
     i64 count;
     Launch *launches;
@@ -30,8 +35,10 @@ typedef struct {
     i64 *bound; /* each term's value in the latest call */
     TensorMap *maps;
     i64 calls_before_graph; /* negative for never */
-    void *graph, *executable;
-    i64 is_bound;
+    Executable *executables;
+    i64 most_executables, executable_count;
+    void *graph;
+    i64 is_bound, calls;
 } Run;
 
 typedef struct { void *function; u32 grid[3], block[3], shared_bytes; void **arguments, **extra; } Node;
@@ -76,7 +83,6 @@ static int bind(Run *run, Launch *launch, const i64 *values, i64 count, int afre
         changed |= value != run->bound[index];
         run->bound[index] = value;
     }
-    launch->node_is_stale |= changed;
     for (i64 index = launch->first_map; changed && index < launch->end_map; index++)
         TRY(encode(run->maps + index, run->bound));
     return 0;
@@ -90,21 +96,61 @@ static Node node_of(Run *run, Launch *launch) {
 void release(Run *run) {
     int mode = RELAXED_CAPTURE; /* or these calls would spoil a capture in another thread */
     driver.exchange_capture_mode(&mode);
-    if (run->executable) driver.destroy_executable(run->executable); /* the driver lets it finish first */
+    while (run->executable_count) /* the driver lets each finish first */
+        driver.destroy_executable(run->executables[--run->executable_count].handle);
     if (run->graph) driver.destroy_graph(run->graph);
-    run->graph = run->executable = 0;
+    run->graph = 0;
     driver.exchange_capture_mode(&mode);
 }
 
-static int build_graph(Run *run) {
-    TRY(driver.create_graph(&run->graph, 0));
+static int is_stale(Run *run, Executable *executable, Launch *launch) {
+    for (i64 index = launch->first_term; index < launch->end_term; index++)
+        if (executable->bound[index] != run->bound[index]) return 1;
+    return 0;
+}
+
+static void note_bound(Run *run, Executable *executable, Launch *launch) {
+    for (i64 index = launch->first_term; index < launch->end_term; index++)
+        executable->bound[index] = run->bound[index];
+}
+
+static int add_executable(Run *run) {
+    Executable *added = run->executables + run->executable_count;
+    int is_first = !run->graph;
+    if (is_first) TRY(driver.create_graph(&run->graph, 0));
     for (Launch *launch = run->launches; launch < run->launches + run->count; launch++) {
         Node node = node_of(run, launch);
         int follows = launch > run->launches;
-        TRY(driver.add_node(&launch->node, run->graph, follows ? &launch[-1].node : 0, follows, &node));
-        launch->node_is_stale = 0;
+        if (is_first) TRY(driver.add_node(&launch->node, run->graph, follows ? &launch[-1].node : 0, follows, &node));
+        note_bound(run, added, launch);
+        if (!is_first) added->bound[launch->first_term] = -1; /* the graph holds an older call's arguments */
     }
-    return driver.instantiate(&run->executable, run->graph, 0);
+    TRY(driver.instantiate(&added->handle, run->graph, 0));
+    run->executable_count++;
+    return 0;
+}
+
+/* One in which most nodes are up to date, or else a new one, or else the one that was used longest ago. */
+static Executable *choose_executable(Run *run) {
+    Executable *oldest = run->executables, *best = 0;
+    i64 fewest = (run->count + 1) / 2;
+    for (Executable *known = oldest; known < run->executables + run->executable_count; known++) {
+        i64 stale = 0;
+        for (i64 index = 0; index < run->count && stale <= fewest; index++)
+            stale += is_stale(run, known, run->launches + index);
+        if (stale <= fewest) best = known, fewest = stale;
+        if (known->last_call < oldest->last_call) oldest = known;
+    }
+    if (best || run->executable_count == run->most_executables) return best ? best : oldest;
+
+    int mode = RELAXED_CAPTURE;
+    driver.exchange_capture_mode(&mode);
+    int status = add_executable(run);
+    driver.exchange_capture_mode(&mode);
+    if (!status) return run->executables + run->executable_count - 1;
+    release(run); /* most likely memory is short, and single launches need none */
+    run->calls_before_graph = -1;
+    return 0;
 }
 
 static int replay_in_context(Run *run, const i64 *values, i64 count, void *stream) {
@@ -116,28 +162,20 @@ static int replay_in_context(Run *run, const i64 *values, i64 count, void *strea
 
     if (run->calls_before_graph > 0) run->calls_before_graph--;
     else if (!run->calls_before_graph && driver.is_capturing(stream, &capturing)) capturing = 1;
-    if (!capturing && !run->executable) {
-        int mode = RELAXED_CAPTURE;
-        driver.exchange_capture_mode(&mode);
-        if (build_graph(run)) { /* most likely for want of memory, which single launches do not need */
-            release(run);
-            run->calls_before_graph = -1;
-        }
-        driver.exchange_capture_mode(&mode);
-    }
-
-    int as_graph = !capturing && run->executable;
+    Executable *executable = capturing ? 0 : choose_executable(run);
     for (Launch *launch = run->launches; launch < end; launch++) {
         Node node = node_of(run, launch);
-        if (!as_graph) {
+        if (!executable) {
             TRY(driver.launch(node.function, node.grid[0], 1, 1, node.block[0], 1, 1, node.shared_bytes, stream,
                               node.arguments, 0));
-        } else if (launch->node_is_stale) { /* earlier launches of the graph keep their arguments */
-            TRY(driver.update_node(run->executable, launch->node, &node));
-            launch->node_is_stale = 0;
+        } else if (is_stale(run, executable, launch)) { /* its earlier launches keep their arguments */
+            TRY(driver.update_node(executable->handle, launch->node, &node));
+            note_bound(run, executable, launch);
         }
     }
-    return as_graph ? driver.launch_graph(run->executable, stream) : 0;
+    if (!executable) return 0;
+    executable->last_call = ++run->calls;
+    return driver.launch_graph(executable->handle, stream);
 }
 
 int replay(Run *run, const i64 *values, i64 count, void *stream) {

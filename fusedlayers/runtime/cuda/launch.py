@@ -1,8 +1,9 @@
 """Launches consecutive kernels of a plan with one call into `launch.c`.
 
 That code works out each argument from the call's values. From a run's second call on it launches one CUDA
-graph, and updates only the nodes whose arguments have changed. The graph is built node by node, since a
-stream capture would make other threads' synchronisations fail.
+graph, and updates only the nodes whose arguments have changed. A few executable copies of the graph each keep
+their arguments, so that a token count that comes again needs few updates. The graph is built node by node,
+since a stream capture would make other threads' synchronisations fail.
 """
 
 import ctypes
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple
 from fusedlayers.runtime.cuda import driver
 
 USES_GRAPHS = os.environ.get("FUSEDLAYERS_GRAPHS") != "0"
+MOST_EXECUTABLES = 8
 _LEAST_GRAPH_NODES = 4
 
 _DRIVER_FUNCTIONS = (
@@ -160,7 +162,7 @@ class LaunchRun:
                     terms += [addresses[argument.slot], sizes[argument.rows], sizes[argument.columns]]
                 position += 1
             kernel = launch.function, launch.threads, launch.shared_bytes, first_pointer
-            described.extend((*kernel, first_term, len(terms), first_map, len(maps), 0, 0))
+            described.extend((*kernel, first_term, len(terms), first_map, len(maps), 0))
 
         term_table, map_table = (
             array("q", [field for row in rows for field in row]) for rows in (terms, maps)
@@ -168,10 +170,18 @@ class LaunchRun:
         calls_before_graph = 1 if USES_GRAPHS and len(launches) >= _LEAST_GRAPH_NODES else -1
         tables = described, term_table, bound, map_table
         context = driver.primary_context(launches[0][0].gpu).value or 0
-        run = array("q", [context, len(launches), *map(_start, tables), calls_before_graph, 0, 0, 0])
-        self._memory, self._run, self._lock = (*tables, pointers, encoded), _start(run), threading.Lock()
+        bound_in = [array("q", bound) for _ in range(MOST_EXECUTABLES)]
+        executables = array("q", [field for values in bound_in for field in (0, _start(values), 0)])
+        graphs = calls_before_graph, _start(executables), MOST_EXECUTABLES
+        run = array("q", [context, len(launches), *map(_start, tables), *graphs, 0, 0, 0, 0])
+        self._memory = (*tables, pointers, encoded, bound_in)
+        self._fields, self._run, self._lock = run, _start(run), threading.Lock()
         self._replay = _launcher().replay
-        weakref.finalize(self, _release, _launcher(), run).atexit = False
+        weakref.finalize(self, _release, _launcher(), run, executables).atexit = False
+
+    @property
+    def executable_count(self) -> int:
+        return self._fields[-4]
 
     def __call__(self, tensors: list[Any], values: list[int], stream: int) -> None:
         packed = struct.pack(f"{len(values)}q", *values)
@@ -181,5 +191,6 @@ class LaunchRun:
             driver.check("a kernel launch", status)
 
 
-def _release(launcher: ctypes.CDLL, run: array) -> None:
+def _release(launcher: ctypes.CDLL, run: array, executables: array) -> None:
+    """It takes `executables` to keep them alive until now."""
     launcher.release(_start(run))

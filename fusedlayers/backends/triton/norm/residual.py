@@ -81,6 +81,7 @@ def _norm_forward_kernel(
 @Kernel
 def _norm_backward_kernel(
     grad_out: tl.tensor,
+    second_grad: tl.tensor,
     summed: tl.tensor,
     stats: tl.tensor,
     weight: tl.tensor,
@@ -111,6 +112,8 @@ def _norm_backward_kernel(
     for step in tl.range(tl.program_id(0), tl.cdiv(rows, height), tl.num_programs(0), num_stages=spec.stages):
         row = step * height
         grad = load_tile(grad_out, row, 0, rows, width, width, height, block).to(tl.float32)
+        if second_grad is not None:
+            grad += load_tile(second_grad, row, 0, rows, width, width, height, block).to(tl.float32)
         if spec.normalize:
             mean, inverse_deviation = load_stats(stats, row, rows, height)
             x = load_tile(summed, row, 0, rows, width, width, height, block).to(tl.float32)
@@ -184,6 +187,7 @@ def norm_backward(
     *,
     summed: Slot | None = None,
     stats: Slot | None = None,
+    second_grad: Slot | None = None,
     grad_skip: Slot | None = None,
     grad_summed: Slot | None = None,
     grad_branch: Slot | None = None,
@@ -193,7 +197,7 @@ def norm_backward(
     most_programs = _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors
     programs = smaller(cdiv(rows.total, spec.block_rows), most_programs)
     partials = plan.empty((programs, 3 * spec.width), plan.float32) if want_partials else None
-    inputs = (grad_out, summed, stats, weight, grad_skip, dropout.seed)
+    inputs = (grad_out, second_grad, summed, stats, weight, grad_skip, dropout.seed)
     tensors = (*inputs, grad_summed, grad_branch, partials, rows.live)
     _norm_backward_kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec)
     return partials
