@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -15,25 +14,27 @@ from benchmarks.markdown import markdown
 from benchmarks.op_workloads import ON_TILELANG, OP_CELLS, OpWorkload
 from benchmarks.workloads import DTYPE, Variant
 from fusedlayers.backends.tilelang.launch import Kernel
-from fusedlayers.runtime.planner import Planner, Slot
+from fusedlayers.runtime.planner import Planner
 
 _CALLS = 20
 _SMALL = 2**25  # bytes; below this, a kernel's time is mostly latency
 
 
-def _planned(variant: Variant) -> list[tuple[str, int]]:
-    """Each kernel that the variant's first call plans, with the bytes of its tensors."""
+def _launched(variant: Variant) -> list[tuple[str, int]]:
+    """Each kernel that the variant's first call runs, with the bytes of its tensors.
+
+    They are noted as they run, since an op's backward is planned before the next op's forward.
+    """
     found, launch = [], Kernel.launch
 
-    def note(
-        kernel: Kernel, plan: Planner, programs: int, spec: Any, tensors: Sequence[Slot | None], scalars: Any
-    ) -> None:
-        found.append((kernel.name, sum(plan.bytes(slot) for slot in tensors if slot)))
-        launch(kernel, plan, programs, spec, tensors, scalars)
+    def launch_and_note(kernel: Kernel, plan: Planner, *arguments: Any) -> None:
+        launch(kernel, plan, *arguments)
+        size = sum(plan.bytes(slot) for slot in plan.steps[-1].slots if slot)
+        plan.add(lambda: lambda *_: found.append((kernel.name, size)), ())
 
-    with mock.patch.object(Kernel, "launch", note):
+    with mock.patch.object(Kernel, "launch", launch_and_note):
         variant()
-    return found
+    return list(found)
 
 
 def _microseconds(variant: Variant, names: list[str]) -> list[float]:
@@ -45,7 +46,7 @@ def _microseconds(variant: Variant, names: list[str]) -> list[float]:
     events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
     if [event.name.removesuffix("_kernel") for event in events] != names * _CALLS:
-        raise RuntimeError(f"the profile does not list the kernels that were planned: {names}")
+        raise RuntimeError(f"the profile does not list the kernels that were launched: {names}")
     times = [event.time_range.elapsed_us() for event in events]
     return [statistics.median(times[index :: len(names)]) for index in range(len(names))]
 
@@ -59,9 +60,9 @@ def main() -> None:
         variant = OpWorkload(cell).variants.get(ON_TILELANG) if cell.training else None
         if variant is None:
             continue
-        planned = _planned(variant)
-        times, small = _microseconds(variant, [name for name, _ in planned]), []
-        for (name, size), time in zip(planned, times, strict=True):
+        launched = _launched(variant)
+        times, small = _microseconds(variant, [name for name, _ in launched]), []
+        for (name, size), time in zip(launched, times, strict=True):
             if size < _SMALL:
                 small.append(time)
             else:
