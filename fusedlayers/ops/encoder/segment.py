@@ -93,9 +93,9 @@ class SegmentOp(BatchOp):
         for block in options.blocks:
             check_block(block, inputs, width)
             if isinstance(block, AttentionBlock):
-                table = (batch, 1), length, block.heads.head_size // 2 * 2
+                rotary = (batch, 1), length, block.heads.head_size // 2 * 2
                 mask = (batch, 1), (block.heads.query_heads, 1), (length, 1), length
-                self._require({"mask": mask, "cos": table, "sin": table})
+                self._require({"mask": mask, "cos": rotary, "sin": rotary})
         if batch * length > MAX_ROWS:
             raise ArgumentError(f"there are more than {MAX_ROWS} tokens")
         if "x" in inputs and self.plan.host.dtype_names.get(inputs["x"].dtype) not in FLOAT_DTYPES:
