@@ -4,11 +4,14 @@ Reading a stack takes milliseconds. Looking again at just the values that the re
 microseconds, and cannot miss a setting that mattered.
 """
 
+import itertools
 import numbers
 import operator
 from typing import Any
 
 import numpy as np
+
+_NONES = itertools.repeat(None)
 
 
 class Look:
@@ -106,10 +109,6 @@ class Watch(Look):
             and all(map(operator.is_, map(dict.get, entries[0], entries[1]), entries[2]))
             and list(map(len, sizes[0])) == sizes[1]
             and list(map(type, types[0])) == types[1]
-            and all(map(operator.is_, map(_member, members[0], members[1]), members[2]))
+            and all(map(operator.is_, map(getattr, members[0], members[1], _NONES), members[2]))
         )
         return list(map(dict.get, *parameters)) if unchanged else None
-
-
-def _member(owner: Any, name: str) -> Any:
-    return getattr(owner, name, None)

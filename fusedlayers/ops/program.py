@@ -62,6 +62,7 @@ class Program:
         self.step_count = 0
         self._axes = self.op.axes(request.options)
         self._recordings: dict[Any, list[Recording]] = {}
+        self._latest: tuple[Any, Any] = None, None  # a call's form, and its tape
         _all_programs.add(self)
 
     def _abstract(
@@ -128,11 +129,15 @@ class Program:
     ) -> tuple[Tape, list[int]]:
         """Also the tensors' addresses."""
         host = self.host
-        layouts = host.layouts(tensors[: len(varying)]) + self.fixed
-        addresses = host.addresses(tensors)
+        layouts, addresses = host.layouts(tensors[: len(varying)]), host.addresses(tensors)
         if not all(addresses):
-            _refuse_missing_memory((*varying, *self.request.fixed), layouts, addresses)
-        return self.tape(varying, layouts, needed, _misaligned(addresses)), addresses
+            _refuse_missing_memory((*varying, *self.request.fixed), layouts + self.fixed, addresses)
+        form = layouts, varying, needed, _misaligned(addresses), host.allows_tf32()
+        latest, tape = self._latest
+        if form != latest:
+            tape = self.tape(varying, layouts + self.fixed, needed, form[3])
+            self._latest = form, tape
+        return tape, addresses
 
     def forward(
         self, varying: tuple[str, ...], tensors: Sequence[Tensor], needed: Needed = None
@@ -256,7 +261,7 @@ def release_plans() -> None:
         _cache.programs.clear()
         _cache.step_count = 0
         for program in list(_all_programs):
-            program._recordings, program.step_count = {}, 0
+            program._recordings, program._latest, program.step_count = {}, (None, None), 0
 
 
 def release_unused_plans() -> None:

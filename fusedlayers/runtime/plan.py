@@ -5,6 +5,7 @@ of each tensor that is passed in or allocated. Every argument of every step is a
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fusedlayers.runtime.cuda.launch import Term
@@ -31,7 +32,8 @@ class View(NamedTuple):
         return host.view(tensors[self.tensor], offset, tuple(shape), self.dtype)
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     host: Host
     sizes: SizeFunction
     # Allocated tensors follow the given ones: first those of a fixed shape, then the others.
@@ -42,16 +44,20 @@ class Plan(NamedTuple):
     splits: list[tuple[int, Splitter]]
     views: list[View]
     results: list[int]  # indices of tensors, or -1 for None
+    _latest: Any = None  # some variables, and the values and allocators that follow from them
 
     def run(self, given: Sequence[Tensor], addresses: list[int], variables: Sequence[int]) -> list[Any]:
         """`given` must have the layouts that were planned for, and `variables` must pass the guards."""
-        host, values = self.host, self.sizes(*variables)
-        created = [allocate() for allocate in self.allocators]
-        for shape, dtype in self.sized_allocations:
-            created.append(host.allocator(tuple(evaluate(shape, values)), dtype)())
-        tensors = [*given, *created]
-        values += addresses
-        values += host.addresses(created)
+        host, latest = self.host, self._latest
+        if latest is None or latest[0] != variables:
+            sizes = self.sizes(*variables)
+            sized = [
+                host.allocator(tuple(evaluate(shape, sizes)), dtype)
+                for shape, dtype in self.sized_allocations
+            ]
+            latest = self._latest = variables, sizes, self.allocators + sized
+        created = [allocate() for allocate in latest[2]]
+        tensors, values = [*given, *created], latest[1] + addresses + host.addresses(created)
         stream = host.stream()
         for action in self.actions:
             action(tensors, values, stream)

@@ -51,11 +51,11 @@ class LaunchTest(unittest.TestCase):
         for rows in (100, *sizes):
             self.assert_runs(rows=rows)
         self.driver.updated.clear()
-        for rows in (*reversed(sizes), 5000, *sizes[:-1]):
+        for rows in (*reversed(sizes), 5000, 6000, *sizes[:-1]):
             self.assert_runs(rows=rows)
-        self.assertEqual(self.driver.updated, [0, 1, 2, 3])  # for the new size
+        self.assertEqual(self.driver.updated, [0, 1, 2, 3] * 2)  # the new sizes share an executable
         self.assert_runs(rows=sizes[-1])
-        self.assertEqual(len(self.driver.updated), 8)
+        self.assertEqual(len(self.driver.updated), 12)
 
     def test_only_nodes_whose_arguments_changed_are_updated(self):
         for _ in range(3):

@@ -150,6 +150,7 @@ class Products:
         """`dtypes` are those of the operands and of the result."""
         self._library, self._dtypes, self._transposed = library, dtypes, transposed
         self._options = biased, tf32
+        self._latest: tuple[list[int], Any] = [], None
         # A long sum over the rows is split among programs, for which NVIDIA advises 32 MiB on Hopper.
         self.workspace = (32 if transposed[0] else 1) * 2**20
 
@@ -164,4 +165,7 @@ class Products:
         return self._product(sizes).supported
 
     def __call__(self, addresses: list[Any], sizes: list[int], stream: int) -> None:
-        self._product(sizes)(addresses, stream)
+        latest = self._latest
+        if latest[0] != sizes:
+            latest = self._latest = sizes, self._product(sizes)
+        latest[1](addresses, stream)

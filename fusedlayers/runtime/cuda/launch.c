@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     void *handle;
     i64 *bound; /* each term's value in its nodes */
-    i64 last_call;
+    i64 last_fit; /* the call in which it last needed few updates */
 } Executable;
 
 typedef struct {
@@ -126,11 +126,13 @@ static int add_executable(Run *run) {
         if (!is_first) added->bound[launch->first_term] = -1; /* the graph holds an older call's arguments */
     }
     TRY(driver.instantiate(&added->handle, run->graph, 0));
+    added->last_fit = ++run->calls;
     run->executable_count++;
     return 0;
 }
 
-/* One in which most nodes are up to date, or else a new one, or else the one that was used longest ago. */
+/* One in which most nodes are up to date, or else a new one, or else the one whose last fit is the oldest.
+   That one stays the oldest, so sizes that seldom recur all go through it, and it stays in the CPU's cache. */
 static Executable *choose_executable(Run *run) {
     Executable *oldest = run->executables, *best = 0;
     i64 fewest = (run->count + 1) / 2;
@@ -139,8 +141,9 @@ static Executable *choose_executable(Run *run) {
         for (i64 index = 0; index < run->count && stale <= fewest; index++)
             stale += is_stale(run, known, run->launches + index);
         if (stale <= fewest) best = known, fewest = stale;
-        if (known->last_call < oldest->last_call) oldest = known;
+        if (known->last_fit < oldest->last_fit) oldest = known;
     }
+    if (best) best->last_fit = ++run->calls;
     if (best || run->executable_count == run->most_executables) return best ? best : oldest;
 
     int mode = RELAXED_CAPTURE;
@@ -173,9 +176,7 @@ static int replay_in_context(Run *run, const i64 *values, i64 count, void *strea
             note_bound(run, executable, launch);
         }
     }
-    if (!executable) return 0;
-    executable->last_call = ++run->calls;
-    return driver.launch_graph(executable->handle, stream);
+    return executable ? driver.launch_graph(executable->handle, stream) : 0;
 }
 
 int replay(Run *run, const i64 *values, i64 count, void *stream) {
