@@ -98,6 +98,8 @@ class Planner:
             return addend or self.zeros(out.shape, out.dtype)
         library, names = self.host.cublaslt, self.host.dtype_names
         suits_cublaslt = all(slot.aligned for slot in (left, right, bias, addend) if slot)
+        # Exact fp32 takes long enough to hide the framework's call, which sums in the stock layer's order.
+        suits_cublaslt &= left.dtype != self.float32 or self.allows_tf32
         if library is not None and suits_cublaslt and (bias is None or bias.dtype == out.dtype):
             kinds = names[left.dtype], names[out.dtype]
             product = cublaslt.Products(library, kinds, transposed, bias is not None, self.allows_tf32)
