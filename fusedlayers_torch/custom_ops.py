@@ -4,7 +4,8 @@ The request travels as text, so that a compiled graph which is cached on disk st
 """
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,28 @@ from torch import Tensor
 from fusedlayers.ops import request_text
 from fusedlayers.ops.op import OPS
 from fusedlayers.ops.program import Program, Request, declared_layouts, program_for
-from fusedlayers_torch import bridge, compat
+from fusedlayers_torch import bridge, compat, modes
 from fusedlayers_torch.host import host_for
 
-_decode = functools.lru_cache(maxsize=1024)(request_text.decode)
+
+class _Decoded:
+    """A request's text, and its latest program. A guard is far cheaper than reading each weight's layout."""
+
+    def __init__(self, text: str) -> None:
+        self.request, self.varying = request_text.decode(text)
+        self._latest: tuple[weakref.ref[Program], Callable[..., bool]] | None = None
+
+    def program(self, tensors: Sequence[Tensor]) -> Program:
+        host, fixed, latest = host_for(tensors[0].device), tensors[len(self.varying) :], self._latest
+        program = latest[0]() if latest and latest[1](*fixed) else None
+        if program is None or program.host is not host:
+            program = program_for(host, self.request, fixed)
+            if self.varying and fixed:  # the other ops' sizes may change at each call
+                self._latest = weakref.ref(program), compat.layout_guard(fixed)
+        return program
+
+
+_decode = functools.lru_cache(maxsize=1024)(_Decoded)
 
 
 @compat.run_while_compiling
@@ -27,13 +46,14 @@ def _encode(lists: list[Any]) -> str:
 
 def run(request: Request, varying: tuple[str, ...], tensors: list[Tensor]) -> Any:
     needed = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-    results = _forward(tensors, _encode(request_text.as_lists((request, varying))), needed)
+    text = _encode(request_text.as_lists((request, varying), modes.constant))
+    results = _forward(tensors, text, needed)
     return bridge.one_or_several(results[:-1] if any(needed) else results)
 
 
 def _program(tensors: Sequence[Tensor], text: str) -> tuple[Program, tuple[str, ...]]:
-    request, varying = _decode(text)
-    return program_for(host_for(tensors[0].device), request, tensors[len(varying) :]), varying
+    decoded = _decode(text)
+    return decoded.program(tensors), decoded.varying
 
 
 @torch.library.custom_op("fusedlayers::run", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
@@ -45,7 +65,7 @@ def _forward(tensors: list[Tensor], text: str, needed: list[bool]) -> list[Tenso
 
 @_forward.register_fake
 def _forward_shapes(tensors: list[Tensor], text: str, needed: list[bool]) -> list[Tensor]:
-    (request, varying), host = _decode(text), host_for(tensors[0].device)
+    request, varying, host = _decode(text).request, _decode(text).varying, host_for(tensors[0].device)
     if varying:
         given = [(x.shape, x.dtype, x.device, x.stride()) for x in tensors[: len(varying)]]
         fixed = tuple((tuple(map(int, x.shape)), x.dtype, x.device, ()) for x in tensors[len(varying) :])
@@ -83,7 +103,7 @@ def _backward_shapes(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     tensors, ctx.text, ctx.needed = inputs
-    results = OPS[_decode(ctx.text)[0].op].results
+    results = OPS[_decode(ctx.text).request.op].results
     ctx.layouts = [(result.shape, result.dtype) for result in output[:results]]
     ctx.save_for_backward(*tensors, *output[results:])
     ctx.mark_non_differentiable(*output[results:])

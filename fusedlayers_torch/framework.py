@@ -83,10 +83,6 @@ class TorchFramework(Framework):
                 if call.backend == PORTABLE
                 else run_residual_norm(self.neuron_runtime(), options, inputs)
             )
-        if torch.compiler.is_compiling():
-            options = op.Options(
-                *[value if isinstance(value, str) else modes.constant(value) for value in options]
-            )
         if op.needs_seed(options):
             named["seed"] = self.draw_seed(inputs.x)
         fixed = [self._readable(x, name in op.STRIDED) for name, x in named.items()]

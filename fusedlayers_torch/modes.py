@@ -12,6 +12,11 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()  # traced by torch 2.11's Dynamo, this is true under compile too
 
 
+@compat.run_while_compiling
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)  # torch 2.11's Dynamo cannot trace this
+
+
 def transform_in_progress(x: Tensor) -> str | None:
     """Why this call has to be made of torch's own ops, whichever back end is named."""
     if _is_exporting():
@@ -42,7 +47,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives products of `x`, if it is on."""
     if compat.any_autocast() and x.dtype in (torch.float32, torch.float16, torch.bfloat16):
         device_type = x.device.type
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        if _has_autocast(device_type) and torch.is_autocast_enabled(device_type):
             return torch.get_autocast_dtype(device_type)
     return None
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 
@@ -13,12 +14,12 @@ def decode(text: str) -> Any:
     return _record(json.loads(text))
 
 
-def as_lists(value: Any) -> Any:
-    """A form that `encode` also takes."""
+def as_lists(value: Any, number: Callable[[Any], Any] = lambda value: value) -> Any:
+    """A form that `encode` also takes. Each number passes through `number`."""
     if not isinstance(value, tuple):
-        return value
+        return number(value) if isinstance(value, (int, float)) else value
     kind = type(value)
-    return [kind.__module__, kind.__name__, *[as_lists(field) for field in value]]
+    return [kind.__module__, kind.__name__, *[as_lists(field, number) for field in value]]
 
 
 def _record(value: Any) -> Any:

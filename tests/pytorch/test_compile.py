@@ -8,10 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from fusedlayers import use_backend
+from fusedlayers import trace, use_backend
 from fusedlayers_torch.host import TorchHost
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
+    DEVICE,
     SMALL,
     TorchTest,
     layer_inputs,
@@ -72,6 +73,28 @@ class CompileTest(TorchTest):
             with torch.compiler.set_stance(stance):
                 inputs = layer_inputs(SMALL._replace(batch=batch, length=length, padding="right"))
                 self.assert_matches_stock(stock, inputs, fused=fused, call=compiled)
+
+    def test_autocast_breaks_no_graph(self):
+        fused = patched(stock_layer())
+        compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+        with self.on_triton(), torch.autocast(DEVICE, torch.float16):
+            torch.testing.assert_close(compiled(**layer_inputs()), fused(**layer_inputs()), rtol=0, atol=0)
+
+    def test_numbers_that_cross_a_graph_break_stay_constant(self):
+        stock = stock_layer()
+        stock.self_attn.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        fused = patched(stock)
+        compiled = torch.compile(fused, dynamic=True, backend="aot_eager")
+        with use_backend("triton"), trace() as calls:
+            expected, found = fused(**layer_inputs()), compiled(**layer_inputs())
+        self.assertEqual(calls[-1][:2], ("mlp", "triton"))
+        torch.testing.assert_close(found, expected)
+
+    def test_one_request_serves_layers_of_other_sizes(self):
+        for case in (SMALL, SMALL._replace(ffn=SMALL.ffn + 16)):
+            stock = stock_layer(case)
+            with OpRecorder():
+                self.assert_matches_stock(stock, layer_inputs(case))
 
     def test_compiled_dropout_changes_between_calls(self):
         compiled = torch.compile(patched(stock_layer(dropout=0.2)), fullgraph=True, backend=COMPILER)
