@@ -1,6 +1,7 @@
 """Runs a whole encoder layer, forward and backward, on CuPy or NumPy arrays with torch blocked.
 
-Run as `python tests/core/array_host.py cupy|numpy CASE RESULTS.npz`. On NumPy it needs TRITON_INTERPRET=1.
+Run as `python tests/core/array_host.py cupy|numpy CASE SEED RESULTS.npz`. On NumPy it needs
+TRITON_INTERPRET=1. It must not import the `tests` package, which loads torch to look for a GPU.
 """
 
 import contextlib
@@ -26,7 +27,6 @@ from fusedlayers.encoder.description import (
 from fusedlayers.ops.encoder.segment import Segment, SegmentOp
 from fusedlayers.ops.program import Request, program_for, run_backward
 from fusedlayers.runtime.host import Chip, Host
-from tests.support.seeds import rng
 
 EPS = 1e-5
 POISON = 0x7FFF7FFF  # NaN as any float
@@ -129,9 +129,9 @@ class CupyHost(ArrayHost):
         self.xp.RawKernel(code, "stall")((1,), (1,), ())
 
 
-def random_arrays(case):
+def random_arrays(case, seed):
     """Weights are [in, out], as Paddle stores them."""
-    generator, width = rng(0), case.width
+    generator, width = np.random.default_rng(seed), case.width
     shapes = dict.fromkeys(ATTENTION[1:], (width, width))
     shapes |= {"linear1": (width, case.ffn), "linear2": (case.ffn, width)}
     arrays = {name: generator.normal(size=(case.batch, case.length, width)) for name in ("x", "upstream")}
@@ -266,7 +266,7 @@ def use_triton_from_torch():
         assert triton.runtime.driver.active.get_current_stream(0) == torch.cuda.current_stream().cuda_stream
 
 
-def main(library, name, path):
+def main(library, name, seed, path):
     blocking_torch.start()
     from fusedlayers.backends.triton.launch import Tiling
     from fusedlayers.backends.triton.matmul import linear
@@ -275,7 +275,7 @@ def main(library, name, path):
     host = CupyHost(xp) if on_gpu else ArrayHost(xp, Chip("cpu", 90, 2))
     if case.tma and name != "large_tma":
         linear.SMALL_PRODUCT = 0
-    originals = random_arrays(case)
+    originals = random_arrays(case, int(seed))
     with (
         xp.cuda.Stream(non_blocking=True) if on_gpu else contextlib.nullcontext(),
         mock.patch.object(Tiling, "__new__", side_effect=Tiling.__new__) as descriptors,

@@ -10,6 +10,7 @@ import numpy as np
 from tests.core.array_host import CASES
 from tests.support.accuracy import assert_accurate
 from tests.support.environment import ROOT, for_each, installed, run_python
+from tests.support.seeds import shifted
 
 needs_triton = unittest.skipUnless(installed("triton"), "needs Triton")
 
@@ -24,7 +25,8 @@ class LayerOnArrays(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             script, path = Path(__file__).with_name("array_host.py"), Path(folder, "results.npz")
             search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-            process = run_python(script, library, name, path, PYTHONPATH=search_path, **variables)
+            arguments = library, name, str(shifted(0)), path
+            process = run_python(script, *arguments, PYTHONPATH=search_path, **variables)
             self.assertEqual(process.returncode, 0, process.stderr)
             with np.load(path) as saved:
                 results = dict(saved)

@@ -51,10 +51,10 @@ class OpCompileTest(OpSuite, TorchOps):
         with self.served_by(), OpRecorder() as recorder:
             self.results(call.fused, call.arguments(3))
         self.assertEqual(
-            {op.name() for op, _ in recorder.calls}, {"fusedlayers::forward", "fusedlayers::backward"}
+            {op.name() for op, _ in recorder.calls}, {"fusedlayers::run", "fusedlayers::run_backward"}
         )
         for op, arguments in recorder.calls:
-            is_forward = op.name().endswith("forward")
+            is_forward = op.name() == "fusedlayers::run"
             leaves = torch.utils._pytree.tree_map_only(
                 torch.Tensor,
                 lambda x, on=is_forward: x.detach().requires_grad_(on and x.requires_grad),
