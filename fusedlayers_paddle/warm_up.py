@@ -9,9 +9,10 @@ from fusedlayers_paddle.layer_inputs import check_model
 
 
 def warm_up(model: nn.Layer, /, *example_inputs: Any, **kwargs: Any) -> None:
-    """Compile all that calls like this one will need, forward and backward, at any batch size and length.
+    """Compile what calls like this one will need, forward and backward, at other sizes too.
 
     Call it as the real calls will be made: in the same mode, and under the same `auto_cast` and `no_grad`.
+    Give it the same kinds of mask, and a batch of at least two, since a batch of one may be broadcast.
     It runs `model` once, and leaves its buffers, its gradients and the random generators as they were.
     """
     check_model(model)

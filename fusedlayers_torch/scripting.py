@@ -24,10 +24,7 @@ def renamed(method: Any, name: str) -> Any:
 
 
 def refuse_overrides(module: nn.Module, ours: type) -> None:
-    """Raise if a subclass of `ours`, or the instance, overrides or adds a method.
-
-    Call it first in `__prepare_scriptable__`. `__init__` has already run, so it may differ.
-    """
+    """Raise if the instance has a method that `ours` lacks: torch reuses what it compiled for a class."""
 
     def overrides(name: str) -> bool:
         return inspect.isroutine(getattr(ours, name, None))

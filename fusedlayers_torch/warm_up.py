@@ -7,9 +7,10 @@ from torch import nn
 
 
 def warm_up(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> None:
-    """Compile all that calls like this one will need, forward and backward, at any batch size and length.
+    """Compile what calls like this one will need, forward and backward, at other sizes too.
 
     Call it as the real calls will be made: in the same mode, and under the same autocast and `no_grad`.
+    Give it the same kinds of mask, and a batch of at least two, since a batch of one may be broadcast.
     It runs `model` once, and leaves its buffers, its gradients and the random generators as they were.
     """
     if not isinstance(model, nn.Module):
