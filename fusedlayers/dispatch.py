@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -147,7 +148,18 @@ def _choose_automatically(op: str, chip: Chip, dtype: str, obstacle: str | None)
     if chip.vendor not in ("cuda", "hip"):
         return Call(op, PORTABLE, "the tensors are not on a GPU")
     refusal = obstacle or _refusal("triton", chip, dtype)
+    if refusal and not obstacle:
+        _warn_once(refusal)
     return Call(op, PORTABLE, refusal) if refusal else Call(op, "triton", "the tensors are on a GPU")
+
+
+@functools.cache
+def _warn_once(refusal: str) -> None:
+    warnings.warn(
+        f"fusedlayers runs on the framework's own ops here, not on its kernels: {refusal}. "
+        "FUSEDLAYERS_BACKEND=portable chooses that without a warning.",
+        stacklevel=1,
+    )
 
 
 def _refusal(name: str, chip: Chip, dtype: str) -> str | None:

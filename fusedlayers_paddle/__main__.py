@@ -13,20 +13,26 @@ import paddle
 from paddle import Tensor, nn
 
 from fusedlayers.adapter.self_check import Arrays, SelfCheck
+from fusedlayers.runtime.host import Chip
 from fusedlayers_paddle import patch_model
+from fusedlayers_paddle.host import host_for
 
 
 class PaddleSelfCheck(SelfCheck):
     package = "fusedlayers_paddle"
 
     def __init__(self) -> None:
-        super().__init__(paddle.get_device().startswith("gpu"))
+        device, host = paddle.get_device(), host_for(paddle.empty([1]))
+        is_gpu = device.startswith("gpu")
+        chip = host.chip if host else Chip("hip" if is_gpu else device, 0, 1)
+        card = paddle.device.cuda.get_device_name() if is_gpu else device.upper()
+        super().__init__(f"Paddle {paddle.__version__}", chip, card)
         size = self.size
         paddle.seed(0)
         layer = nn.TransformerEncoderLayer(size.width, size.heads, size.ffn, 0.1, "gelu")
         self.stock = nn.TransformerEncoder(layer, size.layers)
         self.x = paddle.randn([size.batch, size.length, size.width])
-        self.upstream = paddle.randn(self.x.shape).astype("bfloat16")
+        self.upstream = paddle.randn(self.x.shape).astype(self.dtype)
 
     def train(self) -> list[float]:
         optimizer = paddle.optimizer.Adam(3e-4 if self.on_gpu else 1e-2, parameters=self.stock.parameters())

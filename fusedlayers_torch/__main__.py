@@ -9,19 +9,22 @@ from torch import Tensor, nn
 
 from fusedlayers.adapter.self_check import Arrays, SelfCheck
 from fusedlayers_torch import patch_model
+from fusedlayers_torch.host import host_for
 
 
 class TorchSelfCheck(SelfCheck):
     package = "fusedlayers_torch"
 
     def __init__(self) -> None:
-        super().__init__(torch.cuda.is_available())
-        size, device = self.size, "cuda" if self.on_gpu else "cpu"
+        device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        super().__init__(f"torch {torch.__version__}", host_for(device).chip, card)
+        size = self.size
         torch.manual_seed(0)
         layer = nn.TransformerEncoderLayer(size.width, size.heads, size.ffn, 0.1, "gelu", batch_first=True)
         self.stock = nn.TransformerEncoder(layer, size.layers).to(device)
         self.x = torch.randn(size.batch, size.length, size.width, device=device)
-        self.upstream = torch.randn_like(self.x).bfloat16()
+        self.upstream = torch.randn_like(self.x).to(getattr(torch, self.dtype))
 
     def train(self) -> list[float]:
         optimizer, losses = torch.optim.Adam(self.stock.parameters(), 3e-4 if self.on_gpu else 1e-2), []

@@ -48,12 +48,15 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False) -> int:
     _check_model(model)
     check_skip_padding(skip_padding)
     hf, modules, classes = hugging_face(), list(model.modules()), _fused_classes(model)
-    count = hf.patch(model, skip_padding) if hf else 0
+    unsupported = hf and hf.why_unsupported(model)
+    count = hf.patch(model, skip_padding) if hf and not unsupported else 0
 
     def is_fused_layer(module: nn.Module) -> bool:
         return isinstance(module, FusedTransformerEncoderLayer) or bool(hf and hf.is_fused_layer(module))
 
-    if not classes and not any(map(is_fused_layer, modules)):
+    if unsupported:
+        warnings.warn(f"patch_model left transformers' layers as they are: {unsupported}.", stacklevel=2)
+    elif not classes and not any(map(is_fused_layer, modules)):
         families = importlib.import_module("fusedlayers_torch.hf").SUPPORTED
         warnings.warn(
             f"patch_model found nothing to fuse in {type(model).__name__}. It supports "

@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import platform
 import statistics
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,7 +12,9 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fusedlayers.dispatch import trace, use_backend
+from fusedlayers import __version__
+from fusedlayers.dispatch import PORTABLE, Call, trace, use_backend
+from fusedlayers.runtime.host import Chip
 
 Arrays = dict[str, np.ndarray]
 
@@ -30,10 +34,13 @@ class SelfCheck(ABC):
 
     package: ClassVar[str]
 
-    def __init__(self, on_gpu: bool) -> None:
-        self.on_gpu = on_gpu
-        self.size = Size(32, 512, 512, 8, 2048) if on_gpu else Size(2, 24, 32, 2, 64)
-        self.dtype = "bfloat16" if on_gpu else "float32"
+    def __init__(self, framework: str, chip: Chip, card: str) -> None:
+        """`framework` is its name and version."""
+        self.framework, self.chip, self.card = framework, chip, card
+        self.on_gpu = chip.vendor in ("cuda", "hip")
+        self.size = Size(32, 512, 512, 8, 2048) if self.on_gpu else Size(2, 24, 32, 2, 64)
+        is_before_ampere = chip.vendor == "cuda" and int(chip.arch) < 80
+        self.dtype = "float16" if is_before_ampere else "bfloat16" if self.on_gpu else "float32"
 
     @abstractmethod
     def train(self) -> list[float]:
@@ -61,8 +68,7 @@ class SelfCheck(ABC):
                 "No GPU found: the kernels are checked in Triton's interpreter, which says nothing of speed."
             )
             os.environ["TRITON_INTERPRET"] = "1"
-        backends = ("triton",) if _has_triton() else ("portable",)
-        size = self.size
+        backends, size = ("triton", PORTABLE), self.size
         losses = self.train()
         print(
             f"Trained a stock encoder ({size.layers} layers, width {size.width}, "
@@ -72,9 +78,7 @@ class SelfCheck(ABC):
         exact, stock = self.results(False, "float64"), self.results(False, self.dtype)
         with use_backend(*backends), trace() as calls:
             fused = self.results(True, self.dtype)
-        print(
-            "Converted it. Back end:", ", ".join(sorted({f"{call.op} on {call.backend}" for call in calls}))
-        )
+        print("Converted it.")
 
         print(f"\n{self.dtype:<44}{'stock':>10}{'fused':>10}")
         accurate = True
@@ -91,14 +95,26 @@ class SelfCheck(ABC):
                 [self.kept_bytes(flag) / 2**20 for flag in (False, True)],
                 "less",
             )
-        with use_backend(*backends if self.on_gpu else ["portable"]):
+        with use_backend(*backends if self.on_gpu else [PORTABLE]):
             for label, training in (("training step", True), ("inference", False)):
                 label += ", ms" if self.on_gpu else " on the portable path, ms"
                 self._print_row(
                     label, [self._milliseconds(self.step(flag, training)) for flag in (False, True)], "speed"
                 )
         print("\nThe fused encoder " + ("matches stock." if accurate else "DOES NOT match stock."))
+        self._print_set_up(calls)
         return 0 if accurate else 1
+
+    def _print_set_up(self, calls: list[Call]) -> None:
+        """For bug reports."""
+        triton = getattr(sys.modules.get("triton"), "__version__", "missing")
+        versions = f"fusedlayers {__version__}", self.framework, f"Triton {triton}"
+        print(f"\nVersions: {', '.join(versions)}, Python {platform.python_version()}, {platform.system()}")
+        arch = f" (sm_{self.chip.arch})" if self.chip.vendor == "cuda" else ""
+        print(f"Chip: {self.card}{arch}")
+        print("Kernels:", ", ".join(sorted({f"{call.op} on {call.backend}" for call in calls})))
+        for reason in sorted({call.reason for call in calls if call.backend == PORTABLE}):
+            print(f"  {reason}")
 
     def _print_row(self, label: str, values: list[float], gain: str) -> None:
         print(f"{label:<44}{values[0]:>10.3f}{values[1]:>10.3f}   {values[0] / values[1]:.2f}x {gain}")
@@ -113,15 +129,6 @@ class SelfCheck(ABC):
             self.synchronize()
             times.append((time.perf_counter() - start) * 1e3 / calls)
         return statistics.median(times[1:])
-
-
-def _has_triton() -> bool:
-    try:
-        import triton  # noqa: F401
-    except ImportError:
-        print("Triton is not installed, so only the portable path is checked.")
-        return False
-    return True
 
 
 def _worst_error(found: Arrays, exact: Arrays, names: list[str]) -> float:

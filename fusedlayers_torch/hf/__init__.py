@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from typing import Any
 
@@ -15,6 +16,7 @@ from fusedlayers_torch.hf.model import SKIP_PADDING, model_forward
 
 SUPPORTED = ", ".join(family.name for family in families.FAMILIES)
 
+_OLDEST = 5, 17  # the layers of earlier releases take other arguments, or have other parts
 _STOCK_CLASSES: dict[type, type] = {}  # by fused class
 
 
@@ -27,6 +29,16 @@ def patch(model: nn.Module, skip_padding: bool) -> int:
         if _is_fused(module) and _model_family(type(module)):
             vars(module)[SKIP_PADDING] = skip_padding
     return sum(map(is_fused_layer, classes))
+
+
+def why_unsupported(model: nn.Module) -> str | None:
+    """Why `model`'s layers of transformers' own families stay as they are, if they do."""
+    version = sys.modules["transformers"].__version__
+    found = [_layer_family(type(module)) for module in model.modules()]
+    if tuple(map(int, version.split(".")[:2])) >= _OLDEST or not any(kind and kind.module for kind in found):
+        return None
+    oldest = ".".join(map(str, _OLDEST))
+    return f"transformers {version} is not supported; pip install 'transformers>={oldest}'"
 
 
 def _fused_classes(model: nn.Module, skip_padding: bool) -> dict[nn.Module, type]:

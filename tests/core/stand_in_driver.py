@@ -51,6 +51,7 @@ class Driver:
     """Its methods take integers, of 64 bits unless they are annotated."""
 
     def __init__(self):
+        self.version = 99000
         self.parameters = {}  # by function: a code for each parameter
         self.ran, self.graphs, self.graph_launches, self.updated = [], {}, 0, []
         self.contexts, self.capturing, self.capture_mode, self.graph_status = [CONTEXT], 0, 0, 0
@@ -154,6 +155,9 @@ class Driver:
     def cuThreadExchangeStreamCaptureMode(self, mode):
         before, (self.capture_mode,) = self.capture_mode, _read("i", mode)
         _write(mode, before, c_int)
+
+    def cuDriverGetVersion(self, version):
+        _write(version, self.version, c_int)
 
     def cuGetErrorString(self, status: c_int, name):
         ctypes.c_char_p.from_address(name).value = b"invalid argument"

@@ -68,16 +68,13 @@ class DispatchTest(unittest.TestCase):
             "FUSEDLAYERS_BACKEND: unknown back end", run_python("-c", code, FUSEDLAYERS_BACKEND="fast").stderr
         )
 
-    def test_refusals_outside_the_interpreter(self):
+    def test_cpu_tensors_need_the_interpreter(self):
         code = (
             "from fusedlayers.backends.triton.backend import refusal\n"
-            "from fusedlayers.runtime.host import CPU, Chip\n"
-            "for chip in CPU, Chip('cuda', 75, 40), Chip('cuda', 80, 108): print(refusal(chip, 'float16'))"
+            "from fusedlayers.runtime.host import CPU\n"
+            "print(refusal(CPU, 'float16'))"
         )
-        cpu, turing, ampere = run_python("-c", code).stdout.splitlines()
-        self.assertIn("TRITON_INTERPRET=1", cpu)
-        self.assertIn("sm_75", turing)
-        self.assertEqual(ampere, "None")
+        self.assertIn("TRITON_INTERPRET=1", run_python("-c", code).stdout)
 
     def test_the_core_imports_no_framework(self):
         code = (

@@ -7,6 +7,7 @@ import pickle
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -74,6 +75,18 @@ class PatchingTest(HuggingFaceTest):
         model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1))
         with self.warning("GPT2Model.*BERT, RoBERTa, XLM-RoBERTa, DistilBERT, ViT, GTE"):
             self.assertEqual(patch_model(model), 0)
+
+    def test_an_old_transformers_is_left_as_it_is(self):
+        model = stock_model()
+        classes = [type(module) for module in model.modules()]
+        with (
+            mock.patch("transformers.__version__", "4.57.6"),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
+            self.assertEqual(patch_model(model, skip_padding=True), 0)
+        (warning,) = caught
+        self.assertRegex(str(warning.message), "transformers 4.57.6 is not supported.*'transformers>=5.17'")
+        self.assertEqual([type(module) for module in model.modules()], classes)
 
     def test_layers_without_their_model(self):
         stock = stock_model()

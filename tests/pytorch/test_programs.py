@@ -1,14 +1,21 @@
 """The main job, the docs' snippets and the benchmark's own logic."""
 
+import contextlib
+import io
 import json
 import tempfile
 import unittest
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from benchmarks import chart, measure, op_workloads, report, sweep, timing, workloads
+from fusedlayers import dispatch
+from fusedlayers.adapter.self_check import Size
+from fusedlayers.runtime.host import Chip
+from fusedlayers_torch.__main__ import TorchSelfCheck
 from tests.support.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
 _TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving")
@@ -21,6 +28,24 @@ class ProgramTest(unittest.TestCase):
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
         self.assertIn("attention on triton, mlp on triton", result.stdout)
         self.assertEqual("No GPU found" in result.stdout, not torch.cuda.is_available())
+        self.assertRegex(
+            result.stdout, r"Versions: fusedlayers \d.*torch \d.*Triton \d.*\nChip: .*\nKernels: .*\n$"
+        )
+
+    def test_the_main_job_on_a_gpu_without_kernels_or_bf16(self):
+        turing = SimpleNamespace(chip=Chip("cuda", 75, 40))
+        self.addCleanup(dispatch.choose.cache_clear)
+        dispatch.choose.cache_clear()
+        with (
+            mock.patch("fusedlayers_torch.__main__.host_for", return_value=turing),
+            mock.patch("fusedlayers.adapter.self_check.Size", return_value=Size(2, 24, 32, 2, 64, steps=2)),
+            mock.patch("fusedlayers.backends.triton.backend.refusal", return_value="this GPU is sm_75"),
+            mock.patch("torch.cuda.synchronize"),
+            mock.patch("sys.argv", ["fusedlayers_torch"]),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
+            self.assertEqual(TorchSelfCheck().main(), 0)
+        self.assertRegex(printed.getvalue(), r"(?s)\nfloat16 .*mlp on portable\n.*this GPU is sm_75")
 
     @for_each(**PAGES)
     def test_snippets_run(self, page):

@@ -1,6 +1,6 @@
 """The Triton back end: the launchers that ops call, and what it cannot run."""
 
-from fusedlayers.backends.triton import interpreter
+from fusedlayers.backends.triton import interpreter, machine
 from fusedlayers.backends.triton.attention.backward import attention_backward
 from fusedlayers.backends.triton.attention.forward import attention_forward
 from fusedlayers.backends.triton.attention.masks import mask_gradient, scan_key_mask
@@ -95,6 +95,4 @@ def refusal(chip: Chip, dtype: str) -> str | None:
         return "Triton's interpreter computes bfloat16 wrongly" if dtype == "bfloat16" else None
     if interpreter.ENABLED:
         return "TRITON_INTERPRET=1 is set, so the kernels take only CPU tensors"
-    if isinstance(chip.arch, int) and chip.arch < 80:
-        return f"the kernels need sm_80 or later, and this GPU is sm_{chip.arch}"
-    return None
+    return machine.shortcoming(chip)

@@ -28,6 +28,13 @@ def call(function: str, *arguments: Any) -> None:
     check(function, getattr(library(), function)(*arguments))
 
 
+def cuda_version() -> int:
+    """The major version of CUDA up to which the driver loads kernels. This starts nothing on a GPU."""
+    version = c_int()
+    call("cuDriverGetVersion", byref(version))
+    return version.value // 1000
+
+
 def created(function: str, *arguments: Any) -> c_void_p:
     """The handle that `function` returns through its first parameter."""
     handle = c_void_p()
