@@ -12,6 +12,7 @@ __all__ = [
     "GraphedEncoder",
     "HyperConnection",
     "explain",
+    "export_to_executorch",
     "functional",
     "patch_model",
     "release_plans",
@@ -25,6 +26,7 @@ if framework_installed("torch"):
     from fusedlayers_torch.ada_norm import AdaLayerNormZero
     from fusedlayers_torch.encoder import FusedTransformerEncoder
     from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
+    from fusedlayers_torch.executorch_export import export_to_executorch
     from fusedlayers_torch.explain import explain
     from fusedlayers_torch.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
     from fusedlayers_torch.mhc import HyperConnection

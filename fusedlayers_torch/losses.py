@@ -12,6 +12,7 @@ from fusedlayers.functional import cross_entropy as core
 from fusedlayers.functional.checks import ArgumentError, Checks
 from fusedlayers.ops.cross_entropy import CrossEntropy, CrossEntropyInputs, LossOptions
 from fusedlayers.ops.linear_cross_entropy import LinearCrossEntropy, LinearLossInputs
+from fusedlayers_torch import executorch_loss
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.kinds import linear_change
 from fusedlayers_torch.scripting import Unscriptable, refuse_overrides
@@ -42,6 +43,12 @@ def _stock_loss(
     return loss.to(logits.dtype) if widen else loss
 
 
+def _by_row(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits with the classes last, and labels in the shape of their other axes."""
+    rows = input.movedim(1, -1) if input.ndim > 2 else input
+    return rows, target[0] if input.ndim == 1 and target.shape == (1,) else target
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -63,10 +70,11 @@ def cross_entropy(
     if target.is_floating_point():
         core.check_probabilities("target", target, input.shape)
     options = _options(input, False, settings)
+    if executorch_loss.is_emitting():
+        return executorch_loss.cross_entropy(*_by_row(input, target), weight, n_valid, options)
     if not core.falls_back(checks, CrossEntropy, target, weight):
-        rows = input.movedim(1, -1) if input.ndim > 2 else input
-        labels = target[0] if input.ndim == 1 and target.shape == (1,) else target
-        loss = core.cross_entropy(checks, "target", options, CrossEntropyInputs(rows, labels, weight, count))
+        inputs = CrossEntropyInputs(*_by_row(input, target), weight, count)
+        loss = core.cross_entropy(checks, "target", options, inputs)
         if loss is not None:
             return loss
     return _stock_loss(input, target, weight, count, options)
@@ -107,6 +115,10 @@ def linear_cross_entropy(
     logits = F.linear(
         input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
     )
+    if executorch_loss.is_emitting():
+        if linear_weight.ndim > 2:
+            logits = logits.unflatten(-1, linear_weight.shape[:-1]).movedim(input.ndim - 1, -1)
+        return executorch_loss.cross_entropy(logits, target, weight, n_valid, settings)
     return _stock_loss(
         _classes_second(logits, linear_weight.shape[:-1]), stock_target, weight, count, settings
     )
@@ -128,6 +140,9 @@ def _like_logits(target: Tensor, input: Tensor, shape: tuple[int, ...]) -> Tenso
 
 def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | float) -> tuple[Tensor, Tensor]:
     """The losses' sum over `n_valid`, and its gradient, outside autograd. Negative labels are ignored."""
+    if executorch_loss.is_emitting():
+        core.check_with_grad(TORCH, logits, labels, n_valid)
+        return executorch_loss.cross_entropy_with_grad(logits, labels, n_valid)
     return core.cross_entropy_with_grad(TORCH, logits, labels, n_valid)
 
 

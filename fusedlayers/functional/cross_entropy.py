@@ -163,9 +163,8 @@ def linear_cross_entropy(checks: Checks, options: LossOptions, inputs: LinearLos
     return framework.run_op(LinearCrossEntropy, options, inputs)
 
 
-def cross_entropy_with_grad(
-    framework: Framework, logits: Tensor, labels: Tensor, n_valid: Tensor | float
-) -> tuple[Tensor, Tensor]:
+def check_with_grad(framework: Framework, logits: Tensor, labels: Tensor, n_valid: NValid) -> Tensor | None:
+    """Check the arguments of `cross_entropy_with_grad`, and return `n_valid` as a tensor."""
     checks = Checks(framework, "logits", logits)
     checks.main()
     checks.tensor("labels", labels)
@@ -174,7 +173,14 @@ def cross_entropy_with_grad(
     _check_targets(checks, logits, "labels", labels, None, logits.shape[-1], None)
     if n_valid is None:
         raise TypeError("n_valid must be a number or a tensor, not None")
-    inputs = CrossEntropyInputs(logits.detach(), labels, None, _divisor(checks, n_valid))
+    return _divisor(checks, n_valid)
+
+
+def cross_entropy_with_grad(
+    framework: Framework, logits: Tensor, labels: Tensor, n_valid: Tensor | float
+) -> tuple[Tensor, Tensor]:
+    count = check_with_grad(framework, logits, labels, n_valid)
+    inputs = CrossEntropyInputs(logits.detach(), labels, None, count)
     options = LossOptions(framework.dtype_name(logits), "float32", "mean", -1, 0.0)
     results = framework.run_op(CrossEntropyWithGrad, options, inputs)
     if results is None:
