@@ -13,7 +13,7 @@ from fusedlayers.encoder.families import Attention, Family, Mlp
 from fusedlayers.encoder.prepare import Source, prepare
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.encoder.route import Style
-from fusedlayers_paddle import compat
+from fusedlayers_paddle import compat, paddlenlp_patch
 from fusedlayers_paddle.checkpoints import load_checkpoint
 from fusedlayers_paddle.framework import PADDLE
 from fusedlayers_paddle.incubate_views import AttentionView, FeedForwardView
@@ -25,13 +25,23 @@ _Layer = TypeVar("_Layer", bound=nn.Layer)
 _DEFAULT_DROPOUT = 0.1
 
 
-def _stock_attention(layer: Any, src: Tensor, mask: Tensor | None, caches: list[Any]) -> Tensor:
-    """`caches` is empty, or holds the cache and receives the new one."""
+class Extras:
+    """What one call of a layer takes and returns besides hidden states. The kernels serve neither."""
+
+    def __init__(self, cache: Any = None, wants_weights: bool = False) -> None:
+        self.caches, self.wants_weights = [] if cache is None else [cache], wants_weights
+        self.obstacle = "attention weights are asked for" if wants_weights else None
+        if self.caches:
+            self.obstacle = "a cache is given"
+        self.results: list[Any] = []  # the new cache, then the weights
+
+
+def _stock_attention(layer: Any, src: Tensor, mask: Tensor | None, extras: Extras) -> Tensor:
     mask = compat.additive(mask, src.dtype)
     x = layer.norm1(src) if layer.normalize_before else src
-    branch = layer.self_attn(x, x, x, mask, *caches)
-    if caches:
-        branch, caches[0] = branch
+    branch = layer.self_attn(x, x, x, mask, *extras.caches)
+    if extras.obstacle:
+        branch, extras.results = branch[0], list(branch[:0:-1])
     summed = src + layer.dropout1(branch)
     return summed if layer.normalize_before else layer.norm1(summed)
 
@@ -170,7 +180,8 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     set_dict = load_dict = set_state_dict
 
-    def forward(  # type: ignore[override]
+    @paddlenlp_patch.once_imported(paddlenlp_patch.Layer.forward)
+    def forward(
         self,
         src: Tensor,
         src_mask: Tensor | None = None,
@@ -181,16 +192,25 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         return self._dispatch(src, src_mask, cache, _packing)
 
     @compat.untranslated
-    def _dispatch(self, src: Tensor, mask: Tensor | None, cache: Any, batch: Batch | None) -> Any:
+    def _dispatch(
+        self,
+        src: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        batch: Batch | None,
+        wants_weights: bool | None = None,
+    ) -> Any:
+        """`wants_weights` is None without PaddleNLP."""
         self._check_arguments(src, mask if cache is None else None)
-        if cache is not None:
-            batch = describe_batch(src, mask, False, "a cache is given")
-        elif batch is None or batch.given != batch_identity(src, mask):
-            batch = describe_batch(src, mask, self.skip_padding or batch is not None)
-        caches = [] if cache is None else [cache]
+        if wants_weights is not None:
+            paddlenlp_patch.ask_for_weights(self, wants_weights)
+        extras = Extras(cache, bool(wants_weights))
+        if extras.obstacle or batch is None or batch.given != batch_identity(src, mask):
+            skips = cache is None and (self.skip_padding or batch is not None)
+            batch = describe_batch(src, mask, skips, extras.obstacle)
         job: Any = prepare(_SOURCE, self, src, batch, src.shape)
-        out = job.run(src, lambda _, kind, x: self._original(kind, x, mask, caches))
-        return (out, *caches) if caches else out
+        out = job.run(src, lambda _, kind, x: self._original(kind, x, mask, extras))
+        return (out, *extras.results) if extras.obstacle else out
 
     def _check_arguments(self, src: Tensor, mask: Tensor | None) -> None:
         attention = self.self_attn
@@ -199,14 +219,15 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
             if mask is not None:
                 check_mask(mask, "src_mask", src, attention.num_heads)
 
-    def _original(self, kind: str, x: Tensor, mask: Tensor | None, caches: list[Any]) -> Tensor:
+    def _original(self, kind: str, x: Tensor, mask: Tensor | None, extras: Extras) -> Tensor:
         if kind == ATTENTION:
-            return _stock_attention(self, x, mask, caches)
+            return _stock_attention(self, x, mask, extras)
         if kind == MLP:
             return _stock_mlp(self, x)
-        out: Any = _Stock.forward(self, x, mask, *caches)
-        if caches:
-            out, caches[0] = out
+        options = {"output_attentions": True} if extras.wants_weights else {}
+        out: Any = _Stock.forward(self, x, mask, *extras.caches, **options)
+        if extras.obstacle:
+            out, *extras.results = out
         return out
 
 

@@ -8,7 +8,7 @@ from fusedlayers.encoder.families import ModuleKinds, NormKind
 from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.watch import Look
 from fusedlayers.functional.checks import as_number
-from fusedlayers_paddle import compat
+from fusedlayers_paddle import compat, paddlenlp_patch
 
 KINDS = ModuleKinds(
     children="_sub_layers",
@@ -25,5 +25,6 @@ KINDS = ModuleKinds(
     dropout_settings=(("axis", None), ("mode", "upscale_in_train")),
     largest_eps=1e-3,  # Paddle's own norm refuses more, so a static graph could not follow
     activation_modules=False,
+    adopted_methods=paddlenlp_patch.FORWARDS,
 )
 MODULES = Modules(KINDS, Look())

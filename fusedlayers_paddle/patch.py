@@ -3,54 +3,66 @@
 import warnings
 
 from paddle import nn
+from paddle.incubate import nn as incubate
 
 from fusedlayers.encoder.batch import check_skip_padding
 from fusedlayers.encoder.prepare import forget_routes
 from fusedlayers.ops.program import release_unused_plans
+from fusedlayers_paddle import uie
 from fusedlayers_paddle.encoder import FusedTransformerEncoder
 from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
+from fusedlayers_paddle.incubate_encoder_layer import PatchedIncubateEncoderLayer
 from fusedlayers_paddle.layer_inputs import check_model
 
-_FUSED = (FusedTransformerEncoder, FusedTransformerEncoderLayer)
+_LAYERS: dict[type, type] = {
+    nn.TransformerEncoderLayer: FusedTransformerEncoderLayer,
+    incubate.FusedTransformerEncoderLayer: PatchedIncubateEncoderLayer,
+}
+_FUSED_LAYERS = tuple(_LAYERS.values())
+_FUSED = (FusedTransformerEncoder, *_FUSED_LAYERS)
 
 
-def _is_stock(layer: nn.Layer, kind: type) -> bool:
-    return type(layer) is kind and "forward" not in vars(layer)
+def _is_stock(layer: nn.Layer, *kinds: type) -> bool:
+    return type(layer) in kinds and "forward" not in vars(layer)
 
 
 def _will_hold_fused_layer(model: nn.Layer) -> bool:
     return any(
-        isinstance(layer, FusedTransformerEncoderLayer) or _is_stock(layer, nn.TransformerEncoderLayer)
-        for layer in model.sublayers(True)
+        isinstance(layer, _FUSED_LAYERS) or _is_stock(layer, *_LAYERS) for layer in model.sublayers(True)
     )
 
 
 def patch_model(model: nn.Layer, *, skip_padding: bool = False) -> int:
     """Turn each stock encoder layer in `model` into a fused one, and return how many were turned.
 
-    Only classes change: layers, parameters and hooks stay the same objects. Patch before `to_static`.
+    Layers, parameters and hooks stay the same objects, under the same keys. Patch before `to_static`.
     With `skip_padding`, padded tokens cost nothing and come out as zeros.
     """
     check_model(model)
     check_skip_padding(skip_padding)
     everything = model.sublayers(True)
-    layers = [layer for layer in everything if _is_stock(layer, nn.TransformerEncoderLayer)]
+    layers = [layer for layer in everything if _is_stock(layer, *_LAYERS)]
     stacks = [
         layer
         for layer in everything
         if _is_stock(layer, nn.TransformerEncoder) and _will_hold_fused_layer(layer)
     ]
+    heads = uie.span_heads(model)
     if not _will_hold_fused_layer(model):
         warnings.warn(
             f"patch_model found nothing to fuse in {type(model).__name__}. It supports "
-            "paddle.nn.TransformerEncoderLayer, but not its subclasses or layers whose forward is replaced.",
+            "paddle.nn.TransformerEncoderLayer and paddle.incubate.nn.FusedTransformerEncoderLayer, "
+            "but not their subclasses or layers whose forward is replaced.",
             stacklevel=2,
         )
 
     # Nothing has changed so far, and nothing below can raise.
-    for found, kind in zip((stacks, layers), _FUSED, strict=True):
-        for layer in found:
-            layer.__class__ = kind
+    for layer in stacks:
+        layer.__class__ = FusedTransformerEncoder
+    for layer in layers:
+        layer.__class__ = _LAYERS[type(layer)]
+    for head in heads:
+        uie.set_padding_hook(head, skip_padding)
     for layer in everything:
         if isinstance(layer, _FUSED):
             layer.skip_padding = skip_padding
@@ -67,7 +79,9 @@ def unpatch_model(model: nn.Layer) -> int:
             layer.skip_padding = False
             vars(layer).pop("skip_padding", None)
             if "forward" not in vars(layer):  # as `to_static` sets it, bound to the fused class
-                count += type(layer) is FusedTransformerEncoderLayer
+                count += type(layer) in _FUSED_LAYERS
                 layer.__class__ = type(layer).__mro__[1]
+    for head in uie.span_heads(model):
+        uie.set_padding_hook(head, False)
     release_unused_plans()
     return count

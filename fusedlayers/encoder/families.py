@@ -76,3 +76,4 @@ class ModuleKinds(NamedTuple):
     largest_eps: float = float("inf")
     embeddings: tuple[type, ...] = ()
     activation_modules: bool = True  # if not, a module in an activation's place is a replaced child
+    adopted_methods: tuple[str, ...] = ()  # the full names of replacements that the adapter allows for

@@ -32,6 +32,13 @@ def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+def _defined_as(function: Any) -> str:
+    """Its full name, read where `functools.wraps` cannot change it."""
+    if not isinstance(function, types.FunctionType):
+        return ""
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+
+
 class Modules:
     def __init__(self, kinds: ModuleKinds, look: Look) -> None:
         self.kinds, self.look = kinds, look
@@ -79,7 +86,9 @@ class Modules:
     def keeps_method(self, kind: type, name: str, stock: type) -> bool:
         function = self.look.member(kind, name)
         owners = tuple([owner.__name__ for owner in stock.__mro__])
-        return function is None or is_library_code(function, stock.__module__, owners, name)
+        if function is None or is_library_code(function, stock.__module__, owners, name):
+            return True
+        return bool(self.kinds.adopted_methods) and _defined_as(function) in self.kinds.adopted_methods
 
     def overrides(self, module: Any, name: str, stock: type | None = None) -> bool:
         kind = self.look.type_of(module)
