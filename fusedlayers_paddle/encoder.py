@@ -64,9 +64,10 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
             self.enable_recompute = paddle.in_dynamic_mode()
         self.skip_padding = skip_padding or getattr(encoder_layer, "skip_padding", False)
 
-    @paddlenlp_patch.once_imported(paddlenlp_patch.Stack.forward)
     def forward(self, src: Tensor, src_mask: Tensor | None = None, cache: Any = None) -> Any:
         return self._dispatch(src, src_mask, cache)
+
+    forward = paddlenlp_patch.Forward(forward, paddlenlp_patch.Stack.forward)  # type: ignore[assignment]
 
     @compat.untranslated
     def _dispatch(self, src: Tensor, mask: Tensor | None, cache: Any, *flags: bool) -> Any:

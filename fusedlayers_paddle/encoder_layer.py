@@ -180,7 +180,6 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     set_dict = load_dict = set_state_dict
 
-    @paddlenlp_patch.once_imported(paddlenlp_patch.Layer.forward)
     def forward(
         self,
         src: Tensor,
@@ -190,6 +189,8 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         _packing: Batch | None = None,
     ) -> Any:
         return self._dispatch(src, src_mask, cache, _packing)
+
+    forward = paddlenlp_patch.Forward(forward, paddlenlp_patch.Layer.forward)  # type: ignore[assignment]
 
     @compat.untranslated
     def _dispatch(

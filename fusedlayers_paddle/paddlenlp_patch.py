@@ -66,19 +66,15 @@ class Stack:
 class Forward:
     """A method with the stock class's present signature, whichever package was imported first.
 
-    One signature cannot serve for both: `recompute` refuses keyword-only parameters.
+    One signature cannot serve for both: `recompute` refuses keyword-only parameters. This is not a
+    decorator, because `to_static` would apply one again to the translated function.
     """
 
-    def __init__(self, extended: Callable[..., Any], plain: Callable[..., Any]) -> None:
+    def __init__(self, plain: Callable[..., Any], extended: Callable[..., Any]) -> None:
         self.variants = plain, extended
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self.variants[is_imported()].__get__(instance, owner)
-
-
-def once_imported(extended: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """`extended` takes the place of the decorated method once PaddleNLP is imported."""
-    return lambda plain: Forward(extended, plain)
 
 
 def ask_for_weights(layer: nn.Layer, wanted: bool) -> None:
