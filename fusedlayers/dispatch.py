@@ -70,6 +70,7 @@ def _names_from_environment() -> tuple[str, ...]:
 # Process-wide rather than thread-local, so that autograd's threads see them.
 named_backends = _names_from_environment()
 _open_traces: dict[int, list[Call]] = {}
+machine_refusals: set[str] = set()  # the reasons that `choose` has warned of
 
 
 @contextmanager
@@ -149,6 +150,7 @@ def _choose_automatically(op: str, chip: Chip, dtype: str, obstacle: str | None)
         return Call(op, PORTABLE, "the tensors are not on a GPU")
     refusal = obstacle or _refusal("triton", chip, dtype)
     if refusal and not obstacle:
+        machine_refusals.add(refusal)
         _warn_once(refusal)
     return Call(op, PORTABLE, refusal) if refusal else Call(op, "triton", "the tensors are on a GPU")
 

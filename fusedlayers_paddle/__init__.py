@@ -19,6 +19,7 @@ __all__ = [
     "functional",
     "load_checkpoint",
     "patch_model",
+    "register_family",
     "release_plans",
     "unpatch_model",
     "warm_up",
@@ -41,5 +42,5 @@ else:
     )
     from fusedlayers_paddle.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
     from fusedlayers_paddle.mhc import HyperConnection
-    from fusedlayers_paddle.patch import patch_model, unpatch_model
+    from fusedlayers_paddle.patch import patch_model, register_family, unpatch_model
     from fusedlayers_paddle.warm_up import warm_up

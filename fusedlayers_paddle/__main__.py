@@ -32,7 +32,7 @@ class PaddleSelfCheck(SelfCheck):
         layer = nn.TransformerEncoderLayer(size.width, size.heads, size.ffn, 0.1, "gelu")
         self.stock = nn.TransformerEncoder(layer, size.layers)
         self.x = paddle.randn([size.batch, size.length, size.width])
-        self.upstream = paddle.randn(self.x.shape).astype(self.dtype)
+        self.upstream = paddle.randn(self.x.shape).astype(getattr(paddle, self.dtype))
 
     def train(self) -> list[float]:
         optimizer = paddle.optimizer.Adam(3e-4 if self.on_gpu else 1e-2, parameters=self.stock.parameters())

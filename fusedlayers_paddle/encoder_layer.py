@@ -226,7 +226,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         if kind == MLP:
             return _stock_mlp(self, x)
         options = {"output_attentions": True} if extras.wants_weights else {}
-        out: Any = _Stock.forward(self, x, mask, *extras.caches, **options)
+        out: Any = _Stock.forward(self, x, mask, *extras.caches, **options)  # type: ignore[call-overload]
         if extras.obstacle:
             out, *extras.results = out
         return out

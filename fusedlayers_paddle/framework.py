@@ -10,6 +10,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from fusedlayers import dispatch
+from fusedlayers.adapter import fallbacks
 from fusedlayers.adapter.framework import Conditions, Framework
 from fusedlayers.dispatch import PORTABLE, Call, Limits
 from fusedlayers.ops.op import OPS, Op
@@ -23,6 +24,22 @@ _layout = operator.attrgetter("shape", "strides", "dtype")
 
 def _place(x: Tensor) -> Any:
     return x.place if paddle.in_dynamic_mode() else None
+
+
+def is_on_gpu(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.place.is_gpu_place()
+
+
+def _random_seed() -> Tensor:
+    return paddle.randint(0, 2**31 - 1, [2], dtype="int32")
+
+
+def _seed_for_a_graph() -> Tensor:
+    """A CUDA graph freezes `randint`, but gives `dropout` new random numbers at each replay."""
+    with compat.autocast_off():
+        bits = (F.dropout(paddle.ones([2, 30], "float32"), 0.5) > 0).astype("int32")
+        powers = paddle.bitwise_left_shift(paddle.ones([30], "int32"), paddle.arange(30, dtype="int32"))
+        return (bits * powers).sum(-1).astype("int32")
 
 
 def _storage(x: Tensor) -> str:
@@ -61,8 +78,8 @@ class PaddleFramework(Framework):
             op, dispatch.named_backends, host.chip if host else CPU, dtype, obstacle, limits
         )
 
-    def record(self, op: str, backend: str, reason: str) -> None:
-        dispatch.record(Call(op, backend, reason))
+    def record(self, op: str, backend: str, reason: str, x: Any = None) -> None:
+        fallbacks.record(Call(op, backend, reason), is_on_gpu(x))
 
     def run(
         self,
@@ -85,7 +102,7 @@ class PaddleFramework(Framework):
             limits = dispatch.limits(op.name, options, inputs, paddle.is_grad_enabled())
             call = self.choose(op.name, inputs.x, options.compute_dtype, obstacle, limits)
         if call.backend == PORTABLE:
-            dispatch.record(call)
+            self.record(*call, inputs.x)
             return None
         if op.needs_seed(options):
             named["seed"] = self.draw_seed(inputs.x)
@@ -102,14 +119,14 @@ class PaddleFramework(Framework):
         return reason
 
     def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
-        self.record(op.name, PORTABLE, self.fallback_reason(op.name, obstacle))
+        self.record(op.name, PORTABLE, self.fallback_reason(op.name, obstacle), x)
 
     def host(self, x: Tensor) -> Any:
         return host_for(x)
 
     def draw_seed(self, x: Tensor) -> Tensor:
         """A tensor from Paddle's generator, so that `paddle.seed` and `recompute` both govern it."""
-        return bridge.on_device(self.host(x), lambda: paddle.randint(0, 2**31 - 1, [2], dtype="int32"))
+        return bridge.on_device(self.host(x), _random_seed if self.may_synchronize(x) else _seed_for_a_graph)
 
     def guard(self, tensors: Sequence[Tensor]) -> Callable[..., bool]:
         return _Guard(tensors)
@@ -199,15 +216,36 @@ class PaddleFramework(Framework):
         return F.linear(x, weight, bias)
 
     def norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
-        return F.layer_norm(x, x.shape[-1], weight, bias, eps)  # no Paddle layer of ours has an RMSNorm
+        if not rms:
+            return F.layer_norm(x, x.shape[-1], weight, bias, eps)
+        wide = self.widened(x)
+        normed = wide * ((wide * wide).mean(-1, keepdim=True) + eps).rsqrt()
+        return (normed if weight is None else normed * self.widened(weight)).astype(x.dtype)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, rate: float) -> Tensor:
-        q, k, v = (part.transpose([1, 0, 2]) for part in (q, k, v))  # nor is one causal without a mask
-        weights = F.softmax(paddle.matmul(q * scale, k, transpose_y=True))
-        return paddle.matmul(F.dropout(weights, rate), v).transpose([1, 0, 2])
+    def activation(self, name: str, x: Tensor) -> Tensor:
+        if name == "quick_gelu":
+            return x * F.sigmoid(1.702 * x)
+        return F.gelu(x, approximate=True) if name == "gelu_tanh" else getattr(F, name)(x)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        rate: float,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        q, k, v = (part.transpose([0, 2, 1, 3]) for part in (q, k, v))
+        scores = self.widened(paddle.matmul(q * scale, k, transpose_y=True))
+        if causal:
+            bias = paddle.triu(paddle.full_like(scores[0, 0], float("-inf")), 1)
+        weights = F.softmax(scores if bias is None else scores + bias).astype(v.dtype)
+        return paddle.matmul(F.dropout(weights, rate), v).transpose([0, 2, 1, 3])
 
 
 def _readable(op: type[Op], named: Mapping[str, Tensor]) -> list[Tensor]:

@@ -56,7 +56,7 @@ class PatchedIncubateEncoderLayer(incubate.FusedTransformerEncoderLayer):
 
     def _run_stock(self, src: Tensor, mask: Tensor | None, cache: Any, reason: str) -> Any:
         for op in (ATTENTION, MLP):
-            PADDLE.record(op, PORTABLE, reason)
+            PADDLE.record(op, PORTABLE, reason, src)
         if cache is not None or not self.skip_padding:
             return _Stock.forward(self, src, mask, cache)
         batch = describe_batch(src, mask, True)

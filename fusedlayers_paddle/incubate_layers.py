@@ -123,7 +123,7 @@ class FusedBiasDropoutResidualLayerNorm(incubate.FusedBiasDropoutResidualLayerNo
                 if tensor is not None and tensor.dtype != x.dtype:
                     checks.floats(name, tensor, allow_float32=name.startswith("ln"))
         dtype = modes.precision(residual).after_block(PADDLE.dtype_name(residual), norm_first=False)
-        options = ResidualNormOptions(dtype, epsilon(self), *dropout_rates(self, self.dropout_rate))
+        options = ResidualNormOptions(dtype, epsilon(self), dropout_rates(self, self.dropout_rate)[0])
         return PADDLE.run_op(ResidualNorm, options, inputs)
 
     def extra_repr(self) -> str:

@@ -228,7 +228,7 @@ class FusedLinearCrossEntropyLoss(nn.Layer):
     def _dispatch(self, input: Tensor, target: Tensor, n_valid: Tensor | float | None) -> Tensor:
         settings = (self.reduction, self.ignore_index, self.label_smoothing)
         if change := MODULES.linear_change(self.linear, "linear"):
-            PADDLE.record(LinearCrossEntropy.name, PORTABLE, change)
+            PADDLE.record(LinearCrossEntropy.name, PORTABLE, change, input)
             soft = target.is_floating_point()
             return _cross_entropy(self.linear(input), target, self.weight, n_valid, settings, soft, -1, True)
         tensors = (input, self.linear.weight, self.linear.bias, target, self.weight, n_valid)

@@ -5,7 +5,11 @@ import warnings
 from paddle import nn
 from paddle.incubate import nn as incubate
 
+from fusedlayers.adapter import fallbacks
+from fusedlayers.adapter.modules import warn_if_partly_fused
+from fusedlayers.adapter.own_layers import SKIP_PADDING, check_family
 from fusedlayers.encoder.batch import check_skip_padding
+from fusedlayers.encoder.families import Family
 from fusedlayers.encoder.prepare import forget_routes
 from fusedlayers.ops.program import release_unused_plans
 from fusedlayers_paddle import uie
@@ -13,6 +17,7 @@ from fusedlayers_paddle.encoder import FusedTransformerEncoder
 from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
 from fusedlayers_paddle.incubate_encoder_layer import PatchedIncubateEncoderLayer
 from fusedlayers_paddle.layer_inputs import check_model
+from fusedlayers_paddle.own_layers import OWN_LAYERS, verify
 
 _LAYERS: dict[type, type] = {
     nn.TransformerEncoderLayer: FusedTransformerEncoderLayer,
@@ -26,10 +31,28 @@ def _is_stock(layer: nn.Layer, *kinds: type) -> bool:
     return type(layer) in kinds and "forward" not in vars(layer)
 
 
-def _will_hold_fused_layer(model: nn.Layer) -> bool:
-    return any(
-        isinstance(layer, _FUSED_LAYERS) or _is_stock(layer, *_LAYERS) for layer in model.sublayers(True)
+def _is_or_will_be_fused(layer: nn.Layer) -> bool:
+    is_own = OWN_LAYERS.classes.holds(layer) or (
+        _is_stock(layer, type(layer)) and OWN_LAYERS.family_of(type(layer))
     )
+    return isinstance(layer, _FUSED_LAYERS) or _is_stock(layer, *_LAYERS) or bool(is_own)
+
+
+def _will_hold_fused_layer(model: nn.Layer) -> bool:
+    return any(map(_is_or_will_be_fused, model.sublayers(True)))
+
+
+def register_family(family: Family) -> None:
+    """Let `patch_model` fuse the layers that `family` describes.
+
+    `patch_model` compares each such layer with its own code, and raises `FamilyMismatch` if they differ.
+
+        register_family(Family.of(MyLayer, Attention(...), Mlp(...), norm_first=True))
+    """
+    check_family(family)
+    if family.model_class:
+        raise ValueError("family.model_class names a transformers model, which needs fusedlayers_torch")
+    OWN_LAYERS.register(family._replace(classes=(*family.classes, nn.Sequential)))
 
 
 def patch_model(model: nn.Layer, *, skip_padding: bool = False) -> int:
@@ -47,26 +70,34 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False) -> int:
         for layer in everything
         if _is_stock(layer, nn.TransformerEncoder) and _will_hold_fused_layer(layer)
     ]
-    heads = uie.span_heads(model)
+    heads, own = uie.span_heads(model), OWN_LAYERS.changes(everything, verify)
     if not _will_hold_fused_layer(model):
         warnings.warn(
             f"patch_model found nothing to fuse in {type(model).__name__}. It supports "
             "paddle.nn.TransformerEncoderLayer and paddle.incubate.nn.FusedTransformerEncoderLayer, "
-            "but not their subclasses or layers whose forward is replaced.",
+            "but not their subclasses or layers whose forward is replaced; and PaddleClas's ViT. "
+            "register_family adds a layer of your own.",
             stacklevel=2,
         )
+    else:
+        warn_if_partly_fused(model, _is_or_will_be_fused, stacklevel=2)
 
     # Nothing has changed so far, and nothing below can raise.
     for layer in stacks:
         layer.__class__ = FusedTransformerEncoder
     for layer in layers:
         layer.__class__ = _LAYERS[type(layer)]
+    for layer, kind in own.items():
+        layer.__class__ = kind
     for head in heads:
         uie.set_padding_hook(head, skip_padding)
     for layer in everything:
         if isinstance(layer, _FUSED):
             layer.skip_padding = skip_padding
-    return len(layers)
+        elif OWN_LAYERS.classes.holds(layer):
+            vars(layer)[SKIP_PADDING] = skip_padding
+    fallbacks.warn_again()
+    return len(layers) + len(own)
 
 
 def unpatch_model(model: nn.Layer) -> int:
@@ -75,6 +106,7 @@ def unpatch_model(model: nn.Layer) -> int:
     count = 0
     for layer in model.sublayers(True):
         forget_routes(layer)
+        count += "forward" not in vars(layer) and OWN_LAYERS.unpatch(layer)
         if type(layer) in _FUSED:
             layer.skip_padding = False
             vars(layer).pop("skip_padding", None)

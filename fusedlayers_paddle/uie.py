@@ -3,6 +3,8 @@
 Its heads would turn the zeros there into `sigmoid(bias)`, and its decoding reads every position.
 """
 
+from typing import Any
+
 import paddle
 from paddle import Tensor, nn
 
@@ -13,7 +15,7 @@ _MODELS = ("paddlenlp.transformers.ernie.modeling.UIE", "paddlenlp.transformers.
 _NEVER = -1e4  # a logit that fp16 can hold, and whose sigmoid is 0
 
 
-def _rule_out_padding(head: nn.Layer, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+def _rule_out_padding(head: nn.Layer, inputs: Any, logits: Tensor) -> Tensor:
     return PADDLE.fill(logits, paddle.all(inputs[0] == 0, axis=-1, keepdim=True), _NEVER)
 
 

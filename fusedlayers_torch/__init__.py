@@ -15,6 +15,7 @@ __all__ = [
     "export_to_executorch",
     "functional",
     "patch_model",
+    "register_family",
     "release_plans",
     "unpatch_model",
     "warm_up",
@@ -30,7 +31,7 @@ if framework_installed("torch"):
     from fusedlayers_torch.explain import explain
     from fusedlayers_torch.losses import FusedCrossEntropyLoss, FusedLinearCrossEntropyLoss
     from fusedlayers_torch.mhc import HyperConnection
-    from fusedlayers_torch.patch import patch_model, unpatch_model
+    from fusedlayers_torch.patch import patch_model, register_family, unpatch_model
     from fusedlayers_torch.serving import GraphedEncoder
     from fusedlayers_torch.warm_up import warm_up
 else:

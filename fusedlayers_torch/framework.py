@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlayers import dispatch
+from fusedlayers.adapter import fallbacks
 from fusedlayers.adapter.framework import Conditions, Framework
 from fusedlayers.backends.nki.forward import run_residual_norm
 from fusedlayers.dispatch import NKI, PORTABLE, Call, Limits
@@ -29,14 +30,17 @@ def _choose(
 
 
 @compat.run_while_compiling
-def _record(op: str, backend: str, reason: str) -> None:
-    dispatch.record(Call(op, backend, reason))
+def _record(op: str, backend: str, reason: str, is_on_gpu: bool) -> None:
+    fallbacks.record(Call(op, backend, reason), is_on_gpu)
+
+
+def is_on_gpu(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda
 
 
 class TorchFramework(Framework):
     float32 = torch.float32
     moves_tensors = False
-    record = staticmethod(_record)
     guard = staticmethod(compat.layout_guard)
     is_traced = staticmethod(modes.is_traced)
 
@@ -50,6 +54,9 @@ class TorchFramework(Framework):
 
     def choose(self, op: str, x: Tensor, dtype: str, obstacle: str | None, limits: Limits) -> Call:
         return Call(op, *_choose(op, dispatch.named_backends, x.device, dtype, obstacle, limits))
+
+    def record(self, op: str, backend: str, reason: str, x: Any = None) -> None:
+        _record(op, backend, reason, is_on_gpu(x))
 
     def run(
         self,
@@ -77,7 +84,7 @@ class TorchFramework(Framework):
             limits = dispatch.limits(op.name, options, inputs, torch.is_grad_enabled())
             call = self.choose(op.name, inputs.x, options.compute_dtype, op.obstacle(options, inputs), limits)
         if call.backend in (PORTABLE, NKI):
-            _record(*call)
+            self.record(*call, inputs.x)
             return (
                 None
                 if call.backend == PORTABLE
@@ -90,7 +97,7 @@ class TorchFramework(Framework):
 
     def fall_back(self, op: type[Op], x: Tensor, obstacle: str) -> None:
         reason = modes.transform_in_progress(x)
-        _record(op.name, PORTABLE, reason or self.choose(op.name, x, "", obstacle, ()).reason)
+        self.record(op.name, PORTABLE, reason or self.choose(op.name, x, "", obstacle, ()).reason, x)
 
     def neuron_runtime(self) -> Any:
         from fusedlayers_torch.neuron import RUNTIME
@@ -190,9 +197,24 @@ class TorchFramework(Framework):
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, rate: float) -> Tensor:
-        q, k, v = (part.to(v.dtype).transpose(0, 1)[None] for part in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, None, rate, causal, scale=scale)[0].transpose(0, 1)
+    def activation(self, name: str, x: Tensor) -> Tensor:
+        if name == "quick_gelu":
+            return x * torch.sigmoid(1.702 * x)
+        return F.gelu(x, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(x)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        rate: float,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
+        bias = None if bias is None else bias.clamp(min=torch.finfo(v.dtype).min / 2).to(v.dtype)
+        return F.scaled_dot_product_attention(q, k, v, bias, rate, causal, scale=scale).transpose(1, 2)
 
 
 TORCH = TorchFramework()

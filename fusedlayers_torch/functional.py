@@ -1,6 +1,7 @@
 """The stand-alone ops as functions, each with its module class."""
 
 from fusedlayers_torch.ada_norm import AdaLayerNormZero, ada_layer_norm_zero
+from fusedlayers_torch.blocks import attention_block, mlp_block, residual_norm
 from fusedlayers_torch.losses import (
     FusedCrossEntropyLoss,
     FusedLinearCrossEntropyLoss,
@@ -16,11 +17,14 @@ __all__ = [
     "FusedLinearCrossEntropyLoss",
     "HyperConnection",
     "ada_layer_norm_zero",
+    "attention_block",
     "cross_entropy",
     "cross_entropy_with_grad",
     "expand_streams",
     "linear_cross_entropy",
     "mhc_post",
     "mhc_pre",
+    "mlp_block",
     "reduce_streams",
+    "residual_norm",
 ]

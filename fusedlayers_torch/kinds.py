@@ -9,7 +9,7 @@ from torch import nn
 from fusedlayers.encoder.families import ModuleKinds, NormKind
 from fusedlayers.encoder.modules import Modules, is_library_code
 from fusedlayers.encoder.watch import Look
-from fusedlayers_torch import compat, modes
+from fusedlayers_torch import compat, lora, modes
 from fusedlayers_torch.host import PLAIN_TYPES
 
 compat.run_while_compiling(is_library_code)
@@ -27,7 +27,11 @@ KINDS = ModuleKinds(
     linears=(nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear),
     out_first=True,
     attention=(nn.MultiheadAttention,),
-    norms={nn.LayerNorm: NormKind("eps", "normalized_shape")},
+    norms={
+        nn.LayerNorm: NormKind("eps", "normalized_shape"),
+        nn.RMSNorm: NormKind("eps", "normalized_shape", rms=True),
+        "timm.layers.norm.LayerNorm": NormKind("eps", "normalized_shape"),
+    },
     dropouts=(nn.Dropout,),
     activations=(
         (F.relu, "relu"),
@@ -37,9 +41,14 @@ KINDS = ModuleKinds(
         (nn.GELU, "gelu"),
         (F.silu, "silu"),
         (nn.SiLU, "silu"),
+        ("timm.layers.activations.GELU", "gelu"),
+        ("timm.layers.activations.GELUTanh", "gelu_tanh"),
+        ("timm.layers.activations.QuickGELU", "quick_gelu"),
     ),
     number=_number,
     embeddings=(nn.Embedding,),
+    identities=(nn.Identity,),
+    wrapped_linears=((lora.LINEAR, lora.read_projection),),
 )
 
 

@@ -209,7 +209,7 @@ class FusedLinearCrossEntropyLoss(Unscriptable):
             shared["ignore_index"] = self.ignore_index
         change = linear_change(self.linear, "linear")
         if change:  # such as an adapter, or a shard that only its own hooks gather
-            TORCH.record(LinearCrossEntropy.name, PORTABLE, change)
+            TORCH.record(LinearCrossEntropy.name, PORTABLE, change, input)
             return cross_entropy(
                 _classes_second(self.linear(input), shape), _like_logits(target, input, shape), **shared
             )

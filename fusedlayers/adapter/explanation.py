@@ -19,7 +19,7 @@ class Explanation(list[ExplainedCall]):
 
     def __str__(self) -> str:
         if not self:
-            return "No encoder layer ran."
+            return "Nothing that this library fuses ran: no transformer layer, and none of its ops."
         rows = [("layer", "op", "back end", "reason"), *self]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -27,8 +27,16 @@ class Explanation(list[ExplainedCall]):
     __repr__ = __str__
 
 
+NOT_PATCHED = "call patch_model, which leaves out only a subclass or a replaced forward"
+UNSUPPORTED = "patch_model does not know it, and register_family adds an encoder layer"
+
+
 def explain_run(
-    run: Callable[[], object], model: Any, layers: Iterable[tuple[str, Any]], after_hook: str
+    run: Callable[[], object],
+    model: Any,
+    layers: Iterable[tuple[str, Any]],
+    after_hook: str,
+    why_stock: Callable[[Any], str],
 ) -> Explanation:
     """Attribute each call of `run` to the innermost of the named layers that is running, or else to `model`.
 
@@ -51,9 +59,8 @@ def explain_run(
             attribute()
             name, length = running.pop()
             if len(report) == length:
-                report.append(
-                    ExplainedCall(name, "layer", "stock", f"{type(layer).__name__} is not a fused layer")
-                )
+                reason = f"{type(layer).__name__} is not a fused layer: {why_stock(layer)}"
+                report.append(ExplainedCall(name, "layer", "stock", reason))
 
         for layer in names:
             hooks.callback(layer.register_forward_pre_hook(enter).remove)

@@ -35,8 +35,8 @@ class Framework(ABC):
         """`dispatch.choose`, for the device of `x`."""
 
     @abstractmethod
-    def record(self, op: str, backend: str, reason: str) -> None:
-        """`dispatch.record`. Compiled code notes a call once, as it compiles."""
+    def record(self, op: str, backend: str, reason: str, x: Any = None) -> None:
+        """`fallbacks.record`, for a call on `x`. Compiled code notes a call once, as it compiles."""
 
     @abstractmethod
     def run(
@@ -175,5 +175,18 @@ class Framework(ABC):
     def dropout(self, x: Tensor, rate: float) -> Tensor: ...
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool, rate: float) -> Tensor:
-        """Scaled dot-product attention within one sequence; each is [length, heads, head size]."""
+    def activation(self, name: str, x: Tensor) -> Tensor:
+        """By the kernels' name for it."""
+
+    @abstractmethod
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        causal: bool,
+        rate: float,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Each is [batch, length, heads, head size]. `bias` is added to the scores, and excludes `causal`."""

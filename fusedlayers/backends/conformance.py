@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from fusedlayers.backends.protocols.attention import AttentionKernels
     from fusedlayers.backends.protocols.common import Backend
     from fusedlayers.backends.protocols.loss import LossKernels
+    from fusedlayers.backends.protocols.low_rank import LowRankKernels
     from fusedlayers.backends.protocols.matmul import MatmulKernels
     from fusedlayers.backends.protocols.mhc import MhcKernels
-    from fusedlayers.backends.protocols.norm import NormKernels
+    from fusedlayers.backends.protocols.norm import BlockNormKernels, NormKernels
     from fusedlayers.backends.protocols.tokens import TokenKernels
     from fusedlayers.backends.tilelang import backend as tilelang
     from fusedlayers.backends.triton import backend as triton
@@ -18,7 +19,16 @@ if TYPE_CHECKING:
     class _TileLang(Backend, AdaNormKernels, MhcKernels, NormKernels, Protocol):
         pass
 
-    class _Triton(_TileLang, AttentionKernels, LossKernels, MatmulKernels, TokenKernels, Protocol):
+    class _Triton(
+        _TileLang,
+        AttentionKernels,
+        BlockNormKernels,
+        LossKernels,
+        LowRankKernels,
+        MatmulKernels,
+        TokenKernels,
+        Protocol,
+    ):
         pass
 
     _nki: Backend = nki  # its kernels run outside plans, through `nki/forward.py`

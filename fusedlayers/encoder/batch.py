@@ -25,6 +25,7 @@ class BatchKind(NamedTuple):
     packs: bool
     learns_masks: bool
     is_too_large: bool
+    is_flat: bool = False
 
 
 class Batch:
@@ -52,10 +53,30 @@ class Batch:
         self.framework, self.key_mask, self.mask = framework, key_mask, mask
         self.causal, self.sequence_first, self.reason = causal, sequence_first, reason
         self.skips_padding, self.marks_real = skips_padding and key_mask is not None, marks_real
-        self.learns_masks = framework.wants_gradient(key_mask) or framework.wants_gradient(mask)
-        self.packs = self.skips_padding and not self.learns_masks and 0 not in key_mask.shape  # type: ignore[union-attr]
+        self.note_masks()
         self.portable_rows: Any = None
         self._index: dict[str, Tensor] | None = None
+        self.flat_rows: int | None = None
+
+    def note_masks(self) -> None:
+        """Call this after assigning to a mask."""
+        self.learns_masks = any([self.framework.wants_gradient(mask) for mask in (self.key_mask, self.mask)])
+        self.packs = self.skips_padding and not self.learns_masks and 0 not in self.key_mask.shape  # type: ignore[union-attr]
+
+    @classmethod
+    def flat(cls, framework: Framework, cu_seqlens: Tensor, longest: int, rows: int, causal: bool) -> "Batch":
+        """For hidden states that are [rows, width] already. `rows` is at most `longest` for each sequence.
+
+        Reading `cu_seqlens` would wait for the device, so wrong values are only kept inside the rows.
+        """
+        lengths = cu_seqlens[1:] - cu_seqlens[:-1]
+        visible = framework.arange(longest, lengths)[None] < lengths[:, None]
+        visible = visible & (framework.to_int32(visible).reshape([-1]).cumsum(0) <= rows).reshape(
+            visible.shape
+        )
+        batch = cls(framework, visible, causal=causal, marks_real=True)
+        batch.packs, batch.flat_rows = True, rows
+        return batch
 
     def stands_for(self, *arguments: object) -> bool:
         """Not if a hook or a loop of the user's has given a layer other masks."""
@@ -69,6 +90,7 @@ class Batch:
             self.packs,
             self.learns_masks,
             bool(tokens > MAX_ROWS),
+            self.flat_rows is not None,
         )
 
     def padding(self) -> Tensor:
@@ -97,7 +119,7 @@ class Batch:
         """This may wait for the GPU, which then idles until the next launch, so call it last."""
         if not self.packs:
             return self.masks() if attends else {}
-        if not self.framework.records_gradients():
+        if self.flat_rows is None and not self.framework.records_gradients():
             inputs = {VISIBLE if self.marks_real else PADDING: self.key_mask}
             inputs |= {"key_mask": self.key_mask} if self.may_have_bias() else {}
         elif self.framework.is_traced():
@@ -116,7 +138,9 @@ class Batch:
         given = {VISIBLE if self.marks_real else PADDING: self.key_mask}
         index: Any = TokenIndex(*self.framework.run(Request(IndexTokens.name, backend, None, ()), given, []))
         inputs = {"token_rows": index.token_rows, "cu_seqlens": index.cu_seqlens, "origins": index.origins}
-        if may_wait:
+        if self.flat_rows is not None:
+            inputs["origins"], is_biased = index.origins[: self.flat_rows], False
+        elif may_wait:
             rows, _, is_biased = index.counts.tolist()
             inputs["origins"] = index.origins[: max(rows, 1)]
         else:

@@ -3,10 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fusedlayers.encoder.description import AttentionBlock, Block, Embeddings, Norm, Projection
+from fusedlayers.encoder.description import (
+    NO_NORM,
+    AttentionBlock,
+    Block,
+    Embeddings,
+    Norm,
+    Projection,
+    adapters_of,
+    dropout_rates,
+)
 from fusedlayers.ops.op import MAX_WIDTH
 
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "quick_gelu")
 MAX_HEAD_SIZE = 256
 
 Parameters = Mapping[str, Any]  # tensors, or their slots
@@ -48,6 +57,10 @@ def _check_projection(projection: Projection, parameters: Parameters, inputs: in
     require_shape(projection.weight, parameters[projection.weight], *shape)
     if projection.bias is not None:
         require_shape(projection.bias, parameters[projection.bias], outputs)
+    for down, up, _, _ in projection.adapters:
+        rank = parameters[down].shape[0]
+        require_shape(down, parameters[down], rank, inputs)
+        require_shape(up, parameters[up], outputs, rank)
 
 
 def _check_rates(rates: Sequence[float]) -> None:
@@ -72,7 +85,13 @@ def check_block(block: Block, parameters: Parameters, width: int) -> None:
     for projection, outputs in zip(block.projections, widths, strict=True):
         _check_projection(projection, parameters, width, outputs)
     _check_projection(block.out, parameters, hidden, width)
-    _check_rates([block.inner_dropout, block.dropout])
+    _check_norm(block.tail.norm or NO_NORM, parameters, width)
+    if block.tail.scale:
+        require_shape(block.tail.scale, parameters[block.tail.scale], width)
+    if isinstance(block, AttentionBlock):
+        for norm in block.head_norms:
+            _check_norm(norm, parameters, block.heads.head_size)
+    _check_rates(dropout_rates(block))
 
 
 def check_embeddings(embeddings: Embeddings, parameters: Parameters, width: int) -> None:
@@ -92,4 +111,6 @@ def block_obstacle(block: Block, parameters: Parameters) -> str | None:
         return f"the activation is not one of {', '.join(ACTIVATIONS)}"
     elif not hidden:
         return "the feed-forward width is zero"
+    if any([0 in parameters[adapter.down].shape for adapter in adapters_of(block)]):
+        return "an adapter has rank zero"
     return f"the width is above {MAX_WIDTH}" if width > MAX_WIDTH else None

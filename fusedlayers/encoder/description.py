@@ -10,10 +10,20 @@ from typing import Any, NamedTuple
 ATTENTION, MLP, LAYER = "attention", "mlp", "layer"
 
 
+class LowRank(NamedTuple):
+    """An adapter that adds `scale * dropout(x) @ down.T @ up.T` to a projection of `x`."""
+
+    down: str  # [rank, inputs]
+    up: str  # [outputs, rank]
+    scale: float
+    dropout: float
+
+
 class Projection(NamedTuple):
     weight: str
     bias: str | None
     out_first: bool = True  # the weight is [outputs, inputs], as in torch; Paddle stores its transpose
+    adapters: tuple[LowRank, ...] = ()
 
 
 class Norm(NamedTuple):
@@ -21,6 +31,20 @@ class Norm(NamedTuple):
     bias: str | None
     eps: float
     rms: bool = False
+    unit_offset: bool = False  # it scales by 1 + weight
+    skipped: bool = False
+
+
+NO_NORM = Norm(None, None, 0.0, skipped=True)
+
+
+class Tail(NamedTuple):
+    """Turns a block's `dropout(out(...))` into `drop_path(scale * dropout(norm(out(...))))`."""
+
+    norm: Norm | None = None
+    scale: str | None = None  # LayerScale, a vector
+    drop_path: float = 0.0  # the rate at which a whole sequence's branch is dropped
+    clamps: bool = False  # the block's result, if it is fp16, so that it stays finite
 
 
 class HeadLayout(NamedTuple):
@@ -44,6 +68,8 @@ class AttentionBlock(NamedTuple):
     dropout: float
     heads: HeadLayout
     sequence_first: bool = False  # it expects [length, batch, width]
+    head_norms: tuple[Norm, ...] = ()  # none, or over each head of Q and of K, before any rotation
+    tail: Tail = Tail()
 
 
 class MlpBlock(NamedTuple):
@@ -55,6 +81,8 @@ class MlpBlock(NamedTuple):
     dropout: float
     activation: str  # empty for one that has no kernel
     gated: bool = False
+    gate_first: bool = False
+    tail: Tail = Tail()
 
 
 Block = AttentionBlock | MlpBlock
@@ -103,14 +131,35 @@ def kind_of(block: Block | Original) -> str:
     return ATTENTION if isinstance(block, AttentionBlock) else MLP
 
 
-def parameter_names(part: Block | Embeddings) -> list[str]:
-    names = [part.norm.weight, part.norm.bias]
-    if isinstance(part, Embeddings):
-        names += [table.weight for table in part.tables]
-    else:
-        for projection in (*part.projections, part.out):
-            names += [projection.weight, projection.bias]
+def vector_names(part: Block | Embeddings) -> list[str]:
+    """Of its norms and its LayerScale, which may be fp32 beside 16-bit weights."""
+    norms, names = [part.norm], []
+    if not isinstance(part, Embeddings):
+        norms += [*getattr(part, "head_norms", ()), part.tail.norm or NO_NORM]
+        names.append(part.tail.scale)
+    names += [name for norm in norms for name in (norm.weight, norm.bias)]
     return [name for name in names if name is not None]
+
+
+def adapters_of(part: Block | Embeddings) -> list[LowRank]:
+    projections = () if isinstance(part, Embeddings) else (*part.projections, part.out)
+    return [adapter for projection in projections for adapter in projection.adapters]
+
+
+def factor_names(part: Block | Embeddings) -> list[str]:
+    return [name for adapter in adapters_of(part) for name in (adapter.down, adapter.up)]
+
+
+def parameter_names(part: Block | Embeddings) -> list[str]:
+    if isinstance(part, Embeddings):
+        return [*vector_names(part), *[table.weight for table in part.tables]]
+    names = [name for projection in (*part.projections, part.out) for name in projection[:2]]
+    return [*vector_names(part), *factor_names(part), *[name for name in names if name is not None]]
+
+
+def dropout_rates(block: Block) -> list[float]:
+    adapters = [adapter.dropout for adapter in adapters_of(block)]
+    return [block.inner_dropout, block.dropout, block.tail.drop_path, *adapters]
 
 
 def unknown_option(record: Any, known: Collection[str]) -> str | None:

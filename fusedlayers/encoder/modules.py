@@ -85,7 +85,7 @@ class Modules:
 
     def keeps_method(self, kind: type, name: str, stock: type) -> bool:
         function = self.look.member(kind, name)
-        owners = tuple([owner.__name__ for owner in stock.__mro__])
+        owners = tuple([owner.__qualname__ for owner in stock.__mro__])
         if function is None or is_library_code(function, stock.__module__, owners, name):
             return True
         return bool(self.kinds.adopted_methods) and _defined_as(function) in self.kinds.adopted_methods
@@ -112,7 +112,8 @@ class Modules:
 
     def norm_kind(self, kind: type, home: str) -> NormKind | None:
         norms = self.kinds.norms
-        return norms.get(kind) or (norms.get(kind.__name__) if kind.__module__ == home else None)
+        found = norms.get(kind) or norms.get(full_name(kind))
+        return found or (norms.get(kind.__name__) if kind.__module__ == home else None)
 
     def dropout_change(self, module: Any, path: str) -> str | None:
         change = self.change(module, path, self.look.type_of(module) in self.kinds.dropouts)
@@ -143,7 +144,9 @@ class Modules:
             inner = self.attribute(activation, "act")  # transformers' classes call this
             if inner is not None and not self._is_own_method(activation, inner):
                 return self.activation_name(inner)
-            approximate = self.attribute(activation, "approximate")
+            approximate = self.attribute(activation, "approximate") or self.attribute(
+                activation, "_approximate"
+            )
         if name != "gelu" or approximate in (None, False, "none"):
             return name
         return "gelu_tanh" if approximate in (True, "tanh") else ""

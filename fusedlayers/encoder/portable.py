@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fusedlayers.encoder.batch import Batch
-from fusedlayers.encoder.description import AttentionBlock, Projection, unknown_option
+from fusedlayers.encoder.description import AttentionBlock
+from fusedlayers.encoder.formulas import Formula, has_formula
 from fusedlayers.runtime.host import Tensor
-
-_KNOWN_OPTIONS = ("out_first", "rms", "sequence_first")
 
 
 class PackedRows:
@@ -39,44 +38,22 @@ class PackedRows:
         return self.batch.zero_padding(taken.reshape([*index.shape, rows.shape[-1]]))
 
     def can_attend(self, block: AttentionBlock) -> bool:
-        plain = self.batch.mask is None and not self.is_biased
-        return (
-            plain
-            and block.heads.query_heads == block.heads.key_heads
-            and not unknown_option(block, _KNOWN_OPTIONS)
-        )
+        is_plain = self.batch.mask is None and not self.is_biased
+        return is_plain and has_formula(block) and not (block.heads.window or block.tail.drop_path)
 
     def attention(self, block: AttentionBlock, tensors: Mapping[Any, Tensor], x: Tensor) -> Tensor:
         """`tensors` holds the parameters, and `cos` and `sin` if positions are rotary."""
-        framework, heads = self.framework, block.heads
+        framework, lengths = self.framework, [length for length in self.lengths if length]
 
-        def norm(values: Tensor) -> Tensor:
-            weight, bias, eps, rms = block.norm
-            return framework.norm(values, tensors.get(weight), tensors.get(bias), eps, rms)
+        def attend(*qkv: Tensor) -> Tensor:
+            sequences = zip(*(framework.split(values, lengths) for values in qkv), strict=True)
+            options = block.heads.scale, self.batch.causal, block.inner_dropout
+            attended = [framework.attention(q[None], k[None], v[None], *options)[0] for q, k, v in sequences]
+            return framework.concat(attended, 0)
 
-        def linear(projection: Projection, values: Tensor) -> Tensor:
-            return framework.linear(values, tensors[projection.weight], tensors.get(projection.bias))
+        tables = tuple([self._of_rows(tensors[name]) for name in ("cos", "sin") if name in tensors])
+        return Formula(framework, block, tensors).attention(x, attend, tables)
 
-        operand = norm(x) if block.norm_first else x
-        shape = [self.count, -1, heads.query_heads, heads.head_size]
-        products = [linear(projection, operand).reshape(shape) for projection in block.projections]
-        q, k, v = (product[:, part] for product in products for part in range(product.shape[1]))
-        if "cos" in tensors:
-            q, k = (self._rotated(values, tensors["cos"], tensors["sin"]) for values in (q, k))
-        lengths = [length for length in self.lengths if length]
-        sequences = zip(*(framework.split(values, lengths) for values in (q, k, v)), strict=True)
-        attended = [
-            framework.attention(q, k, v, heads.scale, self.batch.causal, block.inner_dropout)
-            for q, k, v in sequences
-        ]
-        branch = linear(block.out, framework.concat(attended, 0).reshape([self.count, -1]))
-        summed = x + framework.dropout(branch, block.dropout)
-        return summed if block.norm_first else norm(summed)
-
-    def _rotated(self, values: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        framework, (tables, length, size) = self.framework, cos.shape
-        index = self.origins % (tables * length)
-        cos, sin = (framework.take(table.reshape([-1, 1, size]), index) for table in (cos, sin))
-        return (
-            values * cos + framework.concat([-values[..., size // 2 :], values[..., : size // 2]], -1) * sin
-        )
+    def _of_rows(self, table: Tensor) -> Tensor:
+        tables, length, size = table.shape
+        return self.framework.take(table.reshape([-1, 1, size]), self.origins % (tables * length))

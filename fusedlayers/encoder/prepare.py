@@ -50,7 +50,7 @@ def prepare(
     batch: Batch,
     grid: Sequence[int],
     variant: Hashable = None,
-    rotary: Mapping[str, Tensor] | None = None,
+    terms: Mapping[str, Tensor] | None = None,
 ) -> Job | None:
     """`like` has the dtype and device of the hidden states, and `grid` is their first two sizes.
 
@@ -75,7 +75,7 @@ def prepare(
     reader = Reader(source.kinds, look)
     style = source.read(reader, module, variant)
     job = style and job_for(
-        framework, reader.stack, reader.parameters, like, batch, kind, style, rotary, conditions
+        framework, reader.stack, reader.parameters, like, batch, kind, style, terms, conditions
     )
     if isinstance(look, Watch) and look.is_reliable:
         _remember(framework, module, key, look, list(reader.parameters.values()), job, like)
@@ -90,19 +90,19 @@ def job_for(
     batch: Batch,
     kind: BatchKind,
     style: Style,
-    rotary: Mapping[str, Tensor] | None = None,
+    terms: Mapping[str, Tensor] | None = None,
     conditions: Conditions | None = None,
 ) -> Job | None:
     """For a description that is already made. `parameters` are in the order of its blocks."""
     conditions = conditions or framework.conditions(like)
-    tensors = {"key_mask": batch.key_mask, "mask": batch.mask, **(rotary or {})}
+    tensors = {"key_mask": batch.key_mask, "mask": batch.mask, **(terms or {})}
     route = find_route(
         framework, stack, BlockUse(like, parameters, tensors, batch.causal), kind, conditions, style
     )
     if route is None:
         return None
     given = list(parameters.values())
-    if any([bool(leg.pieces) for leg in route.legs]):
+    if any([len(leg.pieces) > 0 for leg in route.legs]):
         given = [framework.contiguous(parameter) for parameter in given]
     return Job(framework, route, given, batch, conditions.precision)
 

@@ -17,8 +17,10 @@ from fusedlayers.encoder.description import (
     Embeddings,
     Original,
     Stack,
+    factor_names,
     kind_of,
     parameter_names,
+    vector_names,
 )
 from fusedlayers.ops.encoder.segment import Segment, SegmentOp
 from fusedlayers.ops.op import MAX_ROWS
@@ -37,6 +39,8 @@ class Style(NamedTuple):
     splits_every_layer: bool = False
     # If set, parameters that do not suit the input give no route, and each layer then raises for itself.
     is_optional: bool = False
+    casts_weights: bool = False  # if set, they make their block fall back
+    whole_layers: bool = False  # the adapter can run a layer's own code, but not one block's
 
 
 class Part(NamedTuple):
@@ -48,9 +52,10 @@ class Part(NamedTuple):
 class Piece(NamedTuple):
     """A segment, ready to run."""
 
-    layer: int  # its first
+    layer: int  # its last
     request: Request
     parameters: tuple[int, int]  # its range among the route's
+    attention: tuple[tuple[int, int], ...]  # each such block's place in the segment, and its layer
     program: Program | None = None
 
 
@@ -71,7 +76,7 @@ class Route(NamedTuple):
 
     @property
     def is_one_plan(self) -> bool:
-        return len(self.legs) == 1 and bool(self.legs[0].pieces)
+        return len(self.legs) == 1 and len(self.legs[0].pieces) > 0
 
 
 class BlockUse(NamedTuple):
@@ -79,7 +84,7 @@ class BlockUse(NamedTuple):
 
     x: Tensor
     parameters: Mapping[str, Tensor]
-    tensors: Mapping[str, Tensor]  # the masks and the rotary tables
+    tensors: Mapping[str, Tensor]  # the masks, the bias and the rotary tables
     causal: bool
 
 
@@ -95,8 +100,9 @@ def _mismatch(
         parameter = parameters[name]
         if parameter.dtype != like.dtype:
             given, own = framework.dtype_name(like), framework.dtype_name(parameter)
-            is_float32_norm = name in part.norm[:2] and own == "float32"
-            if given not in FLOAT_DTYPES or not (is_float32_norm or (autocast and own in FLOAT_DTYPES)):
+            is_float32_vector = own == "float32" and name in vector_names(part)
+            is_cast = own in FLOAT_DTYPES and (autocast or name in factor_names(part))
+            if given not in FLOAT_DTYPES or not (is_float32_vector or is_cast):
                 return f"has dtype {like.dtype}, but {name} has dtype {parameter.dtype}"
     return None
 
@@ -122,7 +128,9 @@ def find_route(
             like, {name: parameters[name] for name in parameter_names(block)}
         )
         mismatch = _mismatch(framework, block, parameters, like, autocast)
-        if mismatch or (elsewhere and not framework.moves_tensors):
+        if mismatch and style.casts_weights:
+            elsewhere = mismatch
+        elif mismatch or (elsewhere and not framework.moves_tensors):
             if style.is_optional:
                 return None
             raise checks.ArgumentError(f"{style.x_name} {mismatch or elsewhere}")
@@ -131,6 +139,8 @@ def find_route(
             obstacle = f"the kernels take {', '.join(FLOAT_DTYPES)}"
         elif kind.is_too_large:
             obstacle = f"there are more than {MAX_ROWS} tokens"
+        elif block.tail.clamps and conditions.gradients and dtype == "float16":
+            obstacle = "the block clamps its fp16 result, and the kernels have no gradient for that"
         limits = dispatch.limits(kind_of(block), block, use, conditions.gradients)
         call = framework.choose(
             kind_of(block), like, conditions.precision.products or dtype, obstacle, limits
@@ -139,6 +149,7 @@ def find_route(
             checks.check_block(block, parameters, checks.sides(block.projections[0], parameters)[0])
         parts.append(Part(layer, block, call))
 
+    parts = _with_whole_fallbacks(parts) if style.whole_layers else parts
     groups: list[list[Part]] = []
     for part in parts:
         if groups and _share_a_leg(groups[-1][-1], part):
@@ -154,6 +165,18 @@ def find_route(
     names = list(parameters)
     legs = [_leg(group, embeddings, names, kind, conditions, style) for group in groups]
     return Route(tuple(legs), tuple(names), embeddings is not None)
+
+
+def _with_whole_fallbacks(parts: Sequence[Part]) -> list[Part]:
+    reasons = {part.layer: part.call.reason for part in parts[::-1] if part.call.backend == PORTABLE}
+    changed: list[Part] = []
+    for part in parts:
+        if part.layer not in reasons:
+            changed.append(part)
+        elif not changed or changed[-1].layer != part.layer:
+            reason = reasons[part.layer]
+            changed.append(Part(part.layer, Original(LAYER, reason), Call(LAYER, PORTABLE, reason)))
+    return changed
 
 
 def _runs_plans(part: Part) -> bool:
@@ -200,9 +223,10 @@ def _leg(
             start,
             kind.causal,
             kind.sequence_first,
-            takes_rows=kind.packs and start > 0,
-            returns_rows=kind.packs and start + len(own) < len(parts),
+            takes_rows=kind.is_flat or (kind.packs and start > 0),
+            returns_rows=kind.is_flat or (kind.packs and start + len(own) < len(parts)),
             copies_x=style.copies_x and start == first_layer == 0 and isinstance(blocks[0], AttentionBlock),
+            is_flat=kind.is_flat,
         )
         described = (segment.embeddings, *blocks) if segment.embeddings else blocks
         fixed = tuple([name for part in described for name in parameter_names(part)])
@@ -210,7 +234,10 @@ def _leg(
             SegmentOp.name, own[0].call.backend, segment, fixed, tuple([part.call for part in own])
         )
         first = names.index(fixed[0])
-        pieces.append(Piece(own[0].layer, request, (first, first + len(fixed))))
+        attention = [
+            (index, part.layer) for index, part in enumerate(own) if kind_of(part.block) == ATTENTION
+        ]
+        pieces.append(Piece(own[-1].layer, request, (first, first + len(fixed)), tuple(attention)))
         start += len(own)
     needs_seed = any([SegmentOp.needs_seed(piece.request.options) for piece in pieces])
     attends = any([isinstance(part.block, AttentionBlock) for part in parts])

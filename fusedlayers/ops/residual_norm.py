@@ -1,4 +1,4 @@
-"""`layer_norm(residual + dropout(x + bias))`, as an op of its own."""
+"""`norm(residual + dropout(x + bias))`, as an op of its own."""
 
 import math
 from collections.abc import Collection
@@ -17,6 +17,7 @@ class ResidualNormOptions(NamedTuple):
     compute_dtype: str  # of the result
     eps: float
     dropout: float
+    rms: bool = False
 
 
 class ResidualNormInputs(NamedTuple):
@@ -54,7 +55,7 @@ class ResidualNorm(Op):
 
     @property
     def _norm(self) -> NormWeights:
-        return NormWeights(self.inputs.norm_weight, self.inputs.norm_bias, self.options.eps, rms=False)
+        return NormWeights(self.inputs.norm_weight, self.inputs.norm_bias, self.options.eps, self.options.rms)
 
     @property
     def _dropout(self) -> Dropout:

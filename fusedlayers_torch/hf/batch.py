@@ -1,5 +1,6 @@
 """Reads the masks and options of a call, and says when only the original code understands them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,18 @@ from fusedlayers.encoder.batch import Batch
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.host import DTYPE_NAMES
 
-_IMPLEMENTATIONS = ("sdpa", "eager")
+MASKED = ("sdpa", "eager")  # the attention implementations whose layers get 4-D masks
+FLASH = ("flash_attention_2", "flash_attention_3", "flash_attention_4")  # and those that get 2-D ones
 _DECODER_ARGUMENTS = ("cache", "past_key_values", "encoder_hidden_states")
-_SCORE_ARGUMENTS = ("position_bias", "softcap", "cu_seq_lens_q")
+_SCORE_ARGUMENTS = ("position_bias", "softcap")
 
 
-def decoder_use(config: Any, arguments: dict[str, Any]) -> str | None:
+def decoder_use(config: Any, arguments: dict[str, Any], may_be_causal: bool = False) -> str | None:
     """Why the whole layer must run the original code, if it must."""
     settings = config.__dict__  # a config's attributes take microseconds to read
-    if settings.get("is_decoder") or arguments.get("is_causal", settings.get("is_causal")):
+    if settings.get("is_decoder") or (
+        not may_be_causal and arguments.get("is_causal", settings.get("is_causal"))
+    ):
         return "the model is used as a decoder"
     for name in _DECODER_ARGUMENTS:
         if arguments.get(name) is not None:
@@ -25,12 +29,14 @@ def decoder_use(config: Any, arguments: dict[str, Any]) -> str | None:
     return None
 
 
-def unknown_attention(implementation: str | None, arguments: dict[str, Any]) -> str | None:
-    """Why attention may compute something else than the kernels do, or read masks in another way."""
-    if implementation is not None and implementation not in _IMPLEMENTATIONS:
-        return f"attn_implementation is {implementation}, not sdpa or eager"
+def unknown_attention(
+    implementation: str | None, arguments: dict[str, Any], known: Sequence[str] = ()
+) -> str | None:
+    """Why attention may compute something else than the kernels do."""
+    if implementation is not None and implementation not in (*MASKED, *FLASH, "flex_attention"):
+        return f"attn_implementation is {implementation}, not sdpa, eager, flash or flex attention"
     for name in _SCORE_ARGUMENTS:
-        if arguments.get(name) is not None:
+        if arguments.get(name) is not None and name not in known:
             return f"{name} is given"
     return None
 
@@ -68,16 +74,19 @@ def from_visible(
 def from_layer_mask(
     mask: Any, x: Tensor, implementation: str | None, skips: bool, reason: str | None
 ) -> Batch:
-    """From the mask that a layer received: None, or 4-D and either additive or true where visible."""
+    """From the mask that a layer received: None, 4-D and additive or true where visible, or flash's 2-D."""
     if mask is None or (reason and not skips):
         return Batch(TORCH, reason=reason)
     if not isinstance(mask, Tensor):
         return Batch(TORCH, reason=f"unknown mask form: a {type(mask).__name__}")
     (batch, length), shape = x.shape[:2], mask.shape
-    # Only SDPA reads booleans as visibility; the eager code adds them to the scores.
+    if implementation in FLASH and shape == x.shape[:2] and mask.device == x.device:
+        return from_visible(mask, None, skips, reason)
+    # The eager code adds booleans to the scores.
     boolean = mask.dtype == torch.bool and implementation == "sdpa"
     if not (
         (boolean or mask.dtype in (x.dtype, torch.float32))
+        and (implementation is None or implementation in MASKED)
         and mask.device == x.device
         and len(shape) == 4
         and (shape[0] == 1 or shape[0] == batch)

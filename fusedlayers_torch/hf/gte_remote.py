@@ -16,9 +16,9 @@ from fusedlayers.encoder.families import Family
 from fusedlayers.encoder.reader import Reader
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.hf.batch import from_visible, stock_mask
-from fusedlayers_torch.hf.layer import LayerRunner, record_original, unusual_input
+from fusedlayers_torch.hf.layer import LayerRunner, own_batch, record_original, unusual_input
 from fusedlayers_torch.hf.model import SKIP_PADDING, ModelReader, fused_layers
-from fusedlayers_torch.hf.shared import Shared
+from fusedlayers_torch.hf.shared import Shared, unusable_terms
 
 LAYER_ARGUMENTS = (
     "hidden_states",
@@ -67,7 +67,7 @@ def rotary_tables(
 
 
 class Runner(LayerRunner):
-    def read_layer(self, reader: Reader, layer: Any, prefix: str) -> None:
+    def read_layer(self, reader: Reader, layer: Any, prefix: str, windows: bool = False) -> None:
         family, attention = self.family, reader.attribute(layer, "attention")
         if attention is not None and reader.setting(attention, "pack_qkv") is False:
             family = family._replace(attention=family.attention._replace(projections=_SEPARATE_PROJECTIONS))
@@ -82,18 +82,25 @@ def layer_forward(runner: LayerRunner) -> Callable[..., Any]:
         arguments = dict(zip(LAYER_ARGUMENTS, args, strict=False)) | kwargs
         # The encoder passes its layers no extra arguments, so this travels as `padding_inputs`.
         shared = arguments.pop("padding_inputs") if type(arguments.get("padding_inputs")) is Shared else None
-        x, bias, rope = (arguments.get(name) for name in LAYER_ARGUMENTS[:3])
+        x: Any = arguments.get(LAYER_ARGUMENTS[0])
+        bias, rope = arguments.get(LAYER_ARGUMENTS[1]), arguments.get(LAYER_ARGUMENTS[2])
         reason = "output_attentions is set" if arguments.get("output_attentions") else None
         for name in _UNFUSED_ARGUMENTS:
             if arguments.get(name) is not None:
                 reason = f"{name} is given"
         reason = reason or (None if shared and shared.job else unusual_input(x))
         if reason:
-            record_original(reason)
+            record_original(reason, x)
             return runner.stock.forward(self, **arguments)
-        tables = None if rope is None else (rope[0][:, :, 0], rope[1][:, :, 0])
+        terms = {} if rope is None else {"cos": rope[0][:, :, 0], "sin": rope[1][:, :, 0]}
         shared = shared or Shared(None, "eager", skips=False)
-        return (runner.run(self, x, shared, tables, bias, {"rope_embeds": rope}),)  # type: ignore[arg-type]
+        if shared.job is not None:
+            turn = shared.turn_of(self)
+            if turn or shared.suits_job(x, bias, terms):
+                return (shared.run_turn(turn, x, terms),)
+            shared.give_up_job()
+        batch = own_batch(shared, x, bias, unusable_terms(terms))
+        return (runner.run_alone(self, x, batch, terms, bias, {"rope_embeds": rope}),)
 
     return forward
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedlayers.encoder.families import Family
 from fusedlayers.ops.encoder.embeddings import by_position
 from fusedlayers_torch.hf import families
+from fusedlayers_torch.hf.tables import bert
 from fusedlayers_torch.host import PLAIN_TYPES
 
 
@@ -42,6 +43,7 @@ TEXT_MODELS = {
     families.BERT.name: _BERT,
     families.ROBERTA.name: _ROBERTA,
     families.XLM_ROBERTA.name: _ROBERTA,
+    bert.CAMEMBERT.name: _ROBERTA,
     families.DISTILBERT.name: TextModel((_WORDS, _POSITIONS), "BaseModelOutput"),
 }
 

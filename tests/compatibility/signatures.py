@@ -105,6 +105,9 @@ def keeps(released, current, may_gain_positions=False):
     added = [text for text in rest if text not in old_rest]
     if may_gain_positions:
         positions, added = positions[: len(old_positions)], added + positions[len(old_positions) :]
+        # A table's required field may also become optional, which no released call can notice.
+        required = [text for text in old_positions if "=" not in text]
+        positions = [name if (name := text.partition("=")[0]) in required else text for text in positions]
     return positions == old_positions and set(old_rest) <= set(rest) and all("=" in text for text in added)
 
 

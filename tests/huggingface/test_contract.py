@@ -73,7 +73,7 @@ class PatchingTest(HuggingFaceTest):
 
     def test_nothing_to_fuse_names_the_families(self):
         model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1))
-        with self.warning("GPT2Model.*BERT, RoBERTa, XLM-RoBERTa, DistilBERT, ViT, GTE"):
+        with self.warning("GPT2Model.*BERT, ViT and the others in fusedlayers_torch.hf.SUPPORTED"):
             self.assertEqual(patch_model(model), 0)
 
     def test_an_old_transformers_is_left_as_it_is(self):

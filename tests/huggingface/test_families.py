@@ -1,12 +1,9 @@
 """Each family against its stock model: outputs and every gradient."""
 
-from unittest import mock
-
 import torch
 from torch import nn
 
 from fusedlayers import trace, use_backend
-from fusedlayers_torch.hf import families
 from fusedlayers_torch.hf.gte_remote import rotary_tables
 from tests.huggingface.support import (
     FAMILIES,
@@ -56,19 +53,6 @@ class FamilyTest(HuggingFaceTest):
             self.assertEqual([call.backend for call in calls], ["portable"] * 4)
             torch.testing.assert_close(ours, exact, atol=1e-10, rtol=1e-10)
 
-    @each_family
-    def test_dropout_sites(self, family):
-        """At a rate of 1 dropout is deterministic, so each module of the table can be checked on its own."""
-        stock, inputs = stock_model(family, layers=1), model_inputs(family, "", batch=1)
-        layer = next(module for module in stock.modules() if isinstance(module, nn.ModuleList))[0]
-        sites = [(module, "p") for module in layer.modules() if isinstance(module, nn.Dropout)]
-        sites += [(m, "attention_dropout") for m in layer.modules() if hasattr(m, "attention_dropout")]
-        stock.set_attn_implementation("eager")  # SDPA's kernels differ on a rate of 1
-        self.assertGreater(len(sites), 1)
-        for module, name in sites:
-            with mock.patch.object(module, name, 1.0), torch.no_grad():
-                self.assert_model_matches(stock, inputs, expected=FUSED)
-
     @for_each(
         classifier=("Roberta", "ForSequenceClassification"),
         masked_lm=("DistilBert", "ForMaskedLM"),
@@ -108,16 +92,6 @@ class FamilyTest(HuggingFaceTest):
             return call
 
         self.assert_model_matches(stock, inputs, HALF, patched(stock, skip_padding=True), read=read)
-
-    def test_a_family_added_as_the_docs_show(self):
-        electra = families.BERT._replace(
-            name="ELECTRA",
-            module="transformers.models.electra.modeling_electra",
-            layer_class="ElectraLayer",
-            model_class="ElectraModel",
-        )
-        with mock.patch.object(families, "FAMILIES", (*families.FAMILIES, electra)):
-            self.assert_skips_padding(stock_model("Electra", layers=1), model_inputs(), expected=FUSED)
 
     def test_chunked_feed_forward_takes_packed_rows(self):
         for family in ("Bert", "DistilBert"):

@@ -1,23 +1,20 @@
-"""Fine-tuning: loss curves, gradient checkpointing, Trainer and LoRA."""
+"""Fine-tuning: loss curves, gradient checkpointing and Trainer."""
 
 import tempfile
 
-import numpy as np
 import torch
 import transformers
 
-from fusedlayers_torch import patch_model
 from tests.huggingface.support import (
     FUSED,
-    ORIGINAL_ATTENTION,
     WIDTH,
     HuggingFaceTest,
     model_inputs,
-    model_results,
     stock_model,
 )
+from tests.huggingface.tiny_models import tiny_model
 from tests.pytorch.loss_curves import assert_follows_stock, tagging_batches
-from tests.pytorch.support import patched, random_tensor, randomized
+from tests.pytorch.support import patched, random_tensor
 from tests.support.environment import ON_GPU, for_each, needs_gpu, require
 from tests.support.seeds import shifted
 
@@ -85,31 +82,49 @@ class TrainingToolTest(HuggingFaceTest):
         torch.testing.assert_close(ours, train(stock))
         self.assertFalse(torch.equal(stock.classifier.weight, before))
 
-    @for_each(
-        attention=(["query", "value"], ORIGINAL_ATTENTION),
-        mlp=(["intermediate.dense"], ["triton", "portable"]),
-    )
-    def test_lora(self, case):
+    def loss_curve(self, model, rows):
+        """Of three steps, each of two batches."""
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = transformers.TrainingArguments(
+                folder,
+                per_device_train_batch_size=2,
+                gradient_accumulation_steps=2,
+                max_steps=3,
+                learning_rate=0.3,
+                optim="sgd",
+                logging_steps=1,
+                save_strategy="no",
+                use_cpu=not ON_GPU,
+                report_to=[],
+                disable_tqdm=True,
+            )
+            trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+            trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    def assert_trains_as_stock(self, stock, **options):
+        require("accelerate")
+        (columns,) = tagging_batches(1, batch=4)
+        rows = [{name: values[row] for name, values in columns.items()} for row in range(4)]
+        fused = patched(stock, skip_padding=True, **options)
+        with self.on_triton() as calls:
+            ours = self.loss_curve(fused, rows)
+        torch.testing.assert_close(ours, self.loss_curve(stock, rows), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(fused.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-5)
+        self.assertLess(ours[-1], ours[0])
+        return {call.op for call in calls}
+
+    def test_trainer_with_lora(self):
         require("peft")
         import peft
 
-        targets, backends = case
-
-        def with_lora(model):
-            return randomized(peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets)))
-
-        stock, inputs = with_lora(stock_model()), model_inputs()
-        patched_first = stock_model()
-        patch_model(patched_first, skip_padding=True)
-        calls = self.assert_skips_padding(
-            stock, inputs, fused=with_lora(patched_first), expected=backends * 2
+        config = peft.LoraConfig(
+            r=4, target_modules=["query", "key", "value", "dense"], task_type="TOKEN_CLS"
         )
-        self.assertIn("peft", calls[backends.index("portable")].reason)
+        self.assert_trains_as_stock(peft.get_peft_model(tagger(), config))
 
-        fused = patched(stock.eval(), skip_padding=True)
-        with torch.no_grad():
-            self.assert_skips_padding(stock, inputs, fused=fused, expected=backends * 2)
-            adapted = model_results(stock, inputs)["output"]
-            with stock.disable_adapter():
-                self.assertGreater(np.abs(model_results(stock, inputs)["output"] - adapted).max(), 0.1)
-            self.assert_skips_padding(stock.merge_and_unload(), inputs, fused=fused.merge_and_unload())
+    @for_each(bert="BERT", modernbert="ModernBERT")
+    def test_trainer_with_the_fused_loss(self, name):
+        head = transformers.BertForMaskedLM if name == "BERT" else transformers.ModernBertForMaskedLM
+        ops = self.assert_trains_as_stock(tiny_model(name, head=head), fused_loss=True)
+        self.assertIn("linear_cross_entropy", ops)

@@ -25,8 +25,8 @@ SMALL = LayerCase(length=11)
 def randomized(module, seed=0):
     generator = rng(seed)
     for name, parameter in module.named_parameters():
-        values = random_parameter(name, parameter.shape, parameter.shape[-1], generator)
-        parameter.data.copy_(torch.from_numpy(values))
+        values = random_parameter(name, parameter.shape, (1, *parameter.shape)[-1], generator)
+        parameter.data.copy_(torch.as_tensor(values))
     return module
 
 

@@ -2,6 +2,7 @@
 
 from tests.ops.ada_norm import AdaNormSuite
 from tests.ops.arguments import ArgumentSuite
+from tests.ops.blocks import BlockSuite
 from tests.ops.cross_entropy import CrossEntropySuite
 from tests.ops.linear_cross_entropy import LinearCrossEntropySuite
 from tests.ops.mhc import MhcSuite
@@ -13,6 +14,10 @@ class AdaNormTest(AdaNormSuite, TorchOps):
 
 
 class ArgumentTest(ArgumentSuite, TorchOps):
+    pass
+
+
+class BlockTest(BlockSuite, TorchOps):
     pass
 
 

@@ -18,7 +18,7 @@ from fusedlayers.runtime.host import Chip
 from fusedlayers_torch.__main__ import TorchSelfCheck
 from tests.support.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
-_TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving")
+_TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving", "own_layers")
 PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in _TOPICS}}
 
 
@@ -51,7 +51,7 @@ class ProgramTest(unittest.TestCase):
     def test_snippets_run(self, page):
         self.assertTrue(snippets(page, "torch"))
         for snippet in snippets(page, "torch"):
-            exec(snippet, {})
+            exec(snippet, {"__name__": "__main__"})
 
 
 class BenchmarkTest(unittest.TestCase):

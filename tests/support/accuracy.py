@@ -5,7 +5,7 @@ same dtype, plus 4 ulps of the largest value in 16 bits, or 32 ulps in fp32. Eac
 
 The exceptions:
 - mHC's three alphas are judged as one vector (`with_alphas_joined`).
-- A transformers layer's Q, K and V bias gradients are judged as one vector (`with_qkv_biases_joined`).
+- In transformers and timm, Q, K and V's bias gradients are judged as one vector (`with_qkv_biases_joined`).
 - ReLU cases keep pre-activations away from zero, where rounding decides the gradient (`avoid_relu_kink`).
 - Random problems have norms of at least `NARROWEST_NORM` values.
 - For the stand-alone ops, and for Paddle's layers on the CPU, the 16-bit stock result is computed in fp32 and
@@ -23,7 +23,7 @@ _ALLOWED_ULPS = {"float32": 32, "float16": 4, "bfloat16": 4}
 # A narrower norm is ill-conditioned: its input's gradient is mostly, or wholly, rounding.
 NARROWEST_NORM = 4
 
-_QKV_BIAS = re.compile(r"\b(query|key|value|[qkv]_lin|[qkv]_proj)(\.base_layer)?\.bias$")
+_QKV_BIAS = re.compile(r"\b(pos_)?(query|key|value|[qkv])(_lin|_proj|_norm)?(\.base_layer)?\.bias$")
 
 
 def ulp(value, dtype):

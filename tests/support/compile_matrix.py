@@ -40,6 +40,8 @@ CASES = {
     "packed_rotary_gated": SegmentCase(packed="device", rotary_gated=True),
     "head_128_causal": SegmentCase(head_size=128, heads=8, key_heads=2, window=128, causal=True, mlp=False),
     "head_256_masked": SegmentCase(head_size=256, heads=3, mask=True, mlp=False),
+    "packed_extras": SegmentCase("float16", packed="host", norm_first=True, extras=True),
+    "packed_lora": SegmentCase(packed="host", autocast=True, lora_rank=16, mlp=False),
     "float32": SegmentCase("float32", key_mask=True),
     "float32_head_256": SegmentCase("float32", head_size=256, heads=3, mlp=False),
     **OP_CASES,
@@ -53,6 +55,19 @@ CASES = {
         packed_float32_inference=BERT._replace(dtype="float32", packed="device", **INFERENCE),
         packed_pre_norm_autocast=SegmentCase(packed="host", norm_first=True, autocast=True),
         paddle_weights=SegmentCase(out_first=False, separate_qkv=True, packed="host"),
+        extras_head_256=SegmentCase(
+            packed="device",
+            head_size=256,
+            heads=3,
+            key_heads=1,
+            norm_first=True,
+            extras=True,
+            rotary_gated=True,
+        ),
+        extras_float32=SegmentCase("float32", packed="host", norm_first=True, extras=True, lora_rank=64),
+        extras_head_128=SegmentCase(
+            "float16", head_size=128, heads=8, packed="host", norm_first=True, extras=True, lora_rank=3
+        ),
         odd_width=SegmentCase(head_size=45, heads=17, packed="host"),
     ),
 }

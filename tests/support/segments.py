@@ -7,12 +7,15 @@ from fusedlayers.encoder.description import (
     AttentionBlock,
     Embeddings,
     HeadLayout,
+    LowRank,
     MlpBlock,
     Norm,
     Precision,
     Projection,
     Table,
+    Tail,
 )
+from fusedlayers.ops.encoder.attention import BIAS, TABLES, own_input
 from fusedlayers.ops.encoder.index import PADDING, VISIBLE, IndexTokens
 from fusedlayers.ops.encoder.segment import Segment, SegmentOp
 from fusedlayers.ops.program import Request, program_for
@@ -56,6 +59,8 @@ class SegmentCase(NamedTuple):
     embeddings: bool = False
     rotary_gated: bool = False
     mlp: bool = True
+    extras: bool = False  # norms on Q and K, a learned bias, a second norm, LayerScale, drop-path, quick GELU
+    lora_rank: int = 0
 
 
 def _description(case, parameter):
@@ -64,7 +69,11 @@ def _description(case, parameter):
 
     def projection(inputs, outputs):
         shape = (outputs, inputs) if case.out_first else (inputs, outputs)
-        return Projection(parameter(*shape), parameter(outputs), case.out_first)
+        rank = case.lora_rank
+        adapters = (
+            (LowRank(parameter(rank, inputs), parameter(outputs, rank), 2.0, case.dropout),) if rank else ()
+        )
+        return Projection(parameter(*shape), parameter(outputs), case.out_first, adapters)
 
     def block(kind, widths, hidden, *rest):
         first = tuple(projection(width, outputs) for outputs in widths)
@@ -80,6 +89,11 @@ def _description(case, parameter):
     if case.mlp:
         widths = [4 * width] * (1 + case.rotary_gated)
         blocks.append(block(MlpBlock, widths, 4 * width, "gelu", case.rotary_gated))
+    if case.extras:
+        head_norms = tuple(Norm(parameter(case.head_size), None, 1e-6, True, True) for _ in "qk")
+        blocks[0] = blocks[0]._replace(head_norms=head_norms, tail=Tail(norm()))
+        tail = Tail(None, parameter(width), case.dropout, clamps=True)
+        blocks[1] = blocks[1]._replace(activation="quick_gelu", gate_first=True, tail=tail)
     embeddings = None
     if case.embeddings:
         sizes = {"input_ids": 30522, "position_ids": 512, "token_type_ids": 2}
@@ -119,8 +133,10 @@ def segment_calls(tensor, case):
     if case.mask:
         varying["mask"] = floats(1, 1, length, length)
     if case.rotary_gated:
-        varying |= {name: floats(1, length, case.head_size) for name in ("cos", "sin")}
+        varying |= {own_input(name, 0): floats(1, length, case.head_size) for name in TABLES}
+    if case.extras:
+        varying[own_input(BIAS, 0)] = floats(1, case.heads, length, length)
     if case.dropout:
         varying["seed"] = integers(2)
-    wanted = ("x", "mask", *fixed) if case.train else None
+    wanted = ("x", "mask", own_input(BIAS, 0), *fixed) if case.train else None
     return [*calls, OpCall(SegmentOp.name, segment, varying, fixed, wanted)]

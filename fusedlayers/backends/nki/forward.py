@@ -47,7 +47,7 @@ class _Block:
         dtype = runtime.dtype_name(use.x)
         self.compute = precision.products or dtype
         self.x = runtime.cast(use.x, precision.after_block(dtype, block.norm_first))
-        weight, bias, eps, rms = block.norm
+        weight, bias, eps, rms = block.norm[:4]
         # The last arguments of each kernel that may apply the norm.
         self.norm = self._vector(weight), self._vector(bias), eps, rms, block.norm_first
 

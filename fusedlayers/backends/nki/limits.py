@@ -12,6 +12,7 @@ MAX_WIDTH = 2048
 MAX_FEED_FORWARD = 8192
 
 _NO_DROPOUT = "it has no dropout; call eval() first"
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 _KNOWN_OPTIONS = ("rms", "sequence_first", "gated")
 
 
@@ -21,7 +22,7 @@ def obstacle(op: str, options: Any, inputs: Any) -> str | None:
         return f"it has no kernel for {op}"
     if 0 in inputs.x.shape:
         return "there are no tokens"
-    if option := unknown_option(options, _KNOWN_OPTIONS):
+    if option := unknown_option(options, () if op == "residual_norm" else _KNOWN_OPTIONS):
         return f"it does not know the option {option}"
     if op == "residual_norm":
         if inputs.x.shape[-1] > MAX_WIDTH:
@@ -29,6 +30,8 @@ def obstacle(op: str, options: Any, inputs: Any) -> str | None:
         return _NO_DROPOUT if options.dropout else None
     if options.inner_dropout or options.dropout:
         return _NO_DROPOUT
+    if op == "mlp" and options.activation not in _ACTIVATIONS:
+        return f"it has no {options.activation}"
     return _size_obstacle("width", inputs.x.shape[-1], MAX_WIDTH) or (
         _attention_obstacle(options, inputs)
         if op == "attention"
@@ -46,7 +49,7 @@ def _size_obstacle(name: str, size: int, largest: int) -> str | None:
 
 def _attention_obstacle(block: AttentionBlock, use: Any) -> str | None:
     heads = block.heads
-    if use.causal or use.tensors.get("mask") is not None:
+    if use.causal or use.tensors.get("mask") is not None or "bias" in use.tensors:
         return "it takes only a padding mask, not a causal or a full one"
     if heads.head_size > MAX_HEAD_SIZE:
         return f"the head size is above {MAX_HEAD_SIZE}"

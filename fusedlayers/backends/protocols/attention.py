@@ -21,6 +21,7 @@ class Sequences(NamedTuple):
     origins: Slot | None = None  # packed: [rows], each row's sequence * length + position, or -1
     # Packed: rows in use may follow the last sequence's, and must be written as zeros.
     has_spare_rows: bool = False
+    token_rows: Slot | None = None  # packed: [batch, length], each position's row, or -1
 
 
 class Columns(NamedTuple):

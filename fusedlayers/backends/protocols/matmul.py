@@ -12,6 +12,7 @@ class Activation(NamedTuple):
     name: str
     gated: bool  # the product's columns are [up, gate], and the result is up * activation(gate)
     dropout: Dropout
+    gate_first: bool = False  # they are [gate, up]
 
 
 class MatmulKernels(Protocol):
@@ -59,6 +60,21 @@ class MatmulKernels(Protocol):
 
         Returns the gradient of `projected`, the activation's recomputed output, and column partial sums.
         """
+
+    def activation_forward(self, plan: Planner, rows: Rows, projected: Slot, activation: Activation) -> Slot:
+        """The second half of `activated_linear`."""
+
+    def activation_backward(
+        self,
+        plan: Planner,
+        rows: Rows,
+        grad_hidden: Slot,
+        projected: Slot,
+        activation: Activation,
+        want_hidden: bool,
+        want_partials: bool,
+    ) -> tuple[Slot, Slot | None, Slot | None]:
+        """The second half of `activated_linear_backward`."""
 
     def join_parts(
         self, plan: Planner, weights: Sequence[Slot], biases: Sequence[Slot | None], axis: int, dtype: DType

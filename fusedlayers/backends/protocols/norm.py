@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from fusedlayers.backends.protocols.attention import Sequences
 from fusedlayers.backends.protocols.common import Dropout, Rows
+from fusedlayers.encoder.description import HeadLayout
 from fusedlayers.runtime.planner import Planner, Slot
 
 
@@ -12,14 +14,22 @@ class NormWeights(NamedTuple):
     bias: Slot | None
     eps: float
     rms: bool
+    unit_offset: bool = False  # it scales by 1 + weight
+
+
+class BranchScales(NamedTuple):
+    columns: Slot | None = None  # LayerScale
+    rows: Slot | None = None  # fp32, from `drop_path_scales`
 
 
 class Residual(NamedTuple):
-    """Turns a branch into `skip + dropout(branch + bias)`."""
+    """Turns a branch into `skip + scales * dropout(branch + bias)`."""
 
-    skip: Slot
+    skip: Slot | None
     bias: Slot | None
     dropout: Dropout
+    scales: BranchScales = BranchScales()
+    clamps: bool = False  # the result, to just below fp16's largest value
 
 
 class SumKernels(Protocol):
@@ -69,9 +79,39 @@ class NormKernels(SumKernels, Protocol):
         grad_skip: Slot | None = None,
         grad_summed: Slot | None = None,
         grad_branch: Slot | None = None,
+        scales: BranchScales | None = None,
+        branch: Slot | None = None,
     ) -> Slot | None:
         """Fill `grad_summed` (plus `grad_skip`, which bypassed the norm) and, through dropout, `grad_branch`.
 
         `second_grad` is that of forward's `second_out`, and is added to `grad_out`.
         Returns partial sums for the gradients of the norm's weight, its bias and the branch's bias.
+        Without a norm, `branch` may be given with its bias; the first sums are then for `scales.columns`.
+        """
+
+
+class BlockNormKernels(NormKernels, Protocol):
+    """What an encoder's blocks need besides."""
+
+    def drop_path_scales(self, plan: Planner, sequences: Sequences, dropout: Dropout) -> Slot:
+        """For each row: zero if its whole sequence is dropped, and otherwise `1 / (1 - rate)`."""
+
+    def head_norm_forward(
+        self, plan: Planner, rows: Rows, qkv: Slot, layout: HeadLayout, norms: Sequence[NormWeights]
+    ) -> Slot:
+        """[rows, Q and K]: each head of Q under the first norm, and each of K under the second."""
+
+    def head_norm_backward(
+        self,
+        plan: Planner,
+        rows: Rows,
+        qkv: Slot,
+        layout: HeadLayout,
+        norms: Sequence[NormWeights],
+        grad_qkv: Slot,
+        want_partials: bool,
+    ) -> tuple[list[Slot], Slot | None]:
+        """Carry `grad_qkv` back in place.
+
+        Returns partial sums for each norm's weight and bias, and those of the new gradient's columns.
         """

@@ -5,7 +5,7 @@
 import tilelang.language as T
 
 from fusedlayers.backends.protocols.common import Dropout, Rows
-from fusedlayers.backends.protocols.norm import NormWeights, Residual
+from fusedlayers.backends.protocols.norm import BranchScales, NormWeights, Residual
 from fusedlayers.backends.tilelang import normalizing
 from fusedlayers.backends.tilelang.block import Array, Block, divided, held
 from fusedlayers.backends.tilelang.dropout import DropoutMask
@@ -148,8 +148,10 @@ def norm_backward(
     grad_skip: Slot | None = None,
     grad_summed: Slot | None = None,
     grad_branch: Slot | None = None,
+    scales: BranchScales | None = None,
+    branch: Slot | None = None,
 ) -> Slot | None:
-    if norm is None or norm.rms or rows.live or second_grad or grad_skip:
+    if norm is None or norm.rms or rows.live or second_grad or grad_skip or scales or branch:
         raise NotImplementedError(_ONLY)
     width = grad_out.shape[-1]
     shape = whole_row(width, vector_length(plan, grad_out, [summed, norm.weight], width), _ELEMENTS)

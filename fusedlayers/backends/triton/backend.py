@@ -14,6 +14,7 @@ from fusedlayers.backends.triton.loss.chunks import (
 )
 from fusedlayers.backends.triton.loss.cross_entropy import score_rows
 from fusedlayers.backends.triton.loss.labels import counted_rows, reduce_losses
+from fusedlayers.backends.triton.matmul.activation import activation_backward, activation_forward
 from fusedlayers.backends.triton.matmul.joining import join_parts
 from fusedlayers.backends.triton.matmul.linear import (
     activated_linear,
@@ -22,6 +23,7 @@ from fusedlayers.backends.triton.matmul.linear import (
     linear_added_to,
     weight_gradient,
 )
+from fusedlayers.backends.triton.matmul.low_rank import add_from_low_rank, factor_gradient, to_low_rank
 from fusedlayers.backends.triton.matmul.resizing import cast_rows, copy_columns, resized
 from fusedlayers.backends.triton.mhc.gradient import streams_gradient
 from fusedlayers.backends.triton.mhc.projection import phi_gradient, project_streams
@@ -33,6 +35,8 @@ from fusedlayers.backends.triton.mhc.streams import (
 )
 from fusedlayers.backends.triton.mhc.weights import mixing_weights, mixing_weights_backward
 from fusedlayers.backends.triton.norm.ada_norm import ada_norm_backward, ada_norm_forward
+from fusedlayers.backends.triton.norm.drop_path import drop_path_scales
+from fusedlayers.backends.triton.norm.heads import head_norm_backward, head_norm_forward
 from fusedlayers.backends.triton.norm.residual import norm_backward, norm_forward
 from fusedlayers.backends.triton.sums import finish_sums, sum_partials
 from fusedlayers.backends.triton.tokens.embed_backward import embed_backward
@@ -44,9 +48,12 @@ from fusedlayers.runtime.host import Chip
 __all__ = [
     "activated_linear",
     "activated_linear_backward",
+    "activation_backward",
+    "activation_forward",
     "ada_norm_backward",
     "ada_norm_forward",
     "add_column_sums_of_chunk",
+    "add_from_low_rank",
     "add_product_over_chunk",
     "add_to_streams",
     "add_to_streams_backward",
@@ -55,11 +62,15 @@ __all__ = [
     "cast_rows",
     "copy_columns",
     "counted_rows",
+    "drop_path_scales",
     "embed_backward",
     "embed_forward",
+    "factor_gradient",
     "finish_sums",
     "float16_unit",
     "gather_chunk",
+    "head_norm_backward",
+    "head_norm_forward",
     "index_tokens",
     "join_parts",
     "linear",
@@ -83,6 +94,7 @@ __all__ = [
     "score_rows",
     "streams_gradient",
     "sum_partials",
+    "to_low_rank",
     "unpack_tokens",
     "weight_gradient",
 ]

@@ -33,6 +33,11 @@ def _odd_hash(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def draw_each(key: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    return _odd_hash(key + indices.to(tl.uint32))
+
+
+@triton.jit
 def dropout_factors(key: tl.tensor, start: tl.tensor, count: tl.constexpr) -> tl.tensor:
     """Factors of `count` consecutive rows or columns; `start` is a multiple of `count`."""
     return dropout_factors_at(key, start, tl.arange(0, count))

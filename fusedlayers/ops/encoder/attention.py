@@ -2,12 +2,25 @@
 
 from typing import Any
 
-from fusedlayers.backends.protocols.attention import Attention, Columns, Heads, softmax_stats_shape
+from fusedlayers.backends.protocols.attention import (
+    Attention,
+    Columns,
+    Heads,
+    KeyBias,
+    Sequences,
+    softmax_stats_shape,
+)
 from fusedlayers.encoder.description import AttentionBlock
 from fusedlayers.ops.encoder.block import InnerGrads, PlannedBlock
 from fusedlayers.runtime.planner import Slot
 
 MASKS = ("key_mask", "mask")
+# Inputs that each attention block of a segment has for itself: an additive mask, and rotary tables.
+BIAS, TABLES = "bias", ("cos", "sin")
+
+
+def own_input(name: str, block_index: int) -> str:
+    return f"{name} of block {block_index}"
 
 
 class PlannedAttention(PlannedBlock):
@@ -20,35 +33,50 @@ class PlannedAttention(PlannedBlock):
         return Heads(Columns(matrix), Columns(matrix, queries), Columns(matrix, queries + keys))
 
     def _rotate(self, heads: Heads, backward: bool = False, want_partials: bool = False) -> Slot | None:
-        context, cos, sin = self.context, self.context.inputs["cos"], self.context.inputs["sin"]
+        context, sequences, (cos, sin) = self.context, self.context.sequences, self.tables
+        if context.is_flat:  # the tables have an entry for each row
+            sequences = Sequences(1, context.rows.total, context.rows)
         return context.kernels.rotate(
-            context.plan, heads, self.block.heads, cos, sin, context.sequences, backward, want_partials
+            context.plan, heads, self.block.heads, cos, sin, sequences, backward, want_partials
         )
+
+    def _key_bias(self, mask: Slot | None) -> KeyBias | None:
+        context, key_mask = self.context, self.context.inputs.get("key_mask")
+        only_mask = mask is None and not context.causal and not self.block.heads.window
+        if key_mask and only_mask not in context.key_biases:
+            scanned = context.kernels.scan_key_mask(context.plan, key_mask, context.sequences, only_mask)
+            context.key_biases[only_mask] = scanned
+        return context.key_biases.get(only_mask)
 
     def inner_forward(self, operand: Slot, keep: bool) -> Slot:
         context, layout = self.context, self.block.heads
         kernels, plan, sequences = context.kernels, context.plan, context.sequences
-        key_mask, mask = map(context.inputs.get, MASKS)
-        self.qkv = self._heads(self.first.forward(operand, with_bias=True))
-        if "cos" in context.inputs:
-            self._rotate(self.qkv)
-        if key_mask and (context.key_bias is None or layout.window):
-            only_mask = mask is None and not context.causal and not layout.window
-            context.key_bias = kernels.scan_key_mask(plan, key_mask, sequences, only_mask)
-        self.attention = Attention(
-            sequences, layout, context.causal, self.inner_dropout, mask, context.key_bias
+        self.projected = self.first.forward(operand, with_bias=True)
+        self.qkv, self.head_norms = (
+            self._heads(self.projected),
+            list(map(context.norm, self.block.head_norms)),
         )
+        if self.head_norms:
+            normed = kernels.head_norm_forward(plan, context.rows, self.projected, layout, self.head_norms)
+            self.qkv = self._heads(normed)._replace(v=self.qkv.v)
+        names = [own_input(name, self.index) for name in TABLES]
+        self.tables = [context.inputs[name] for name in names if name in context.inputs]
+        if self.tables:
+            self._rotate(self.qkv)
+        mask = context.inputs.get("mask") or context.inputs.get(own_input(BIAS, self.index))
+        key_bias = self._key_bias(mask)
+        self.attention = Attention(sequences, layout, context.causal, self.inner_dropout, mask, key_bias)
         self.attended = plan.empty((context.rows.total, layout.query_heads * layout.head_size), self.compute)
-        stats_shape = softmax_stats_shape(sequences, layout, bool(key_mask or mask))
+        stats_shape = softmax_stats_shape(sequences, layout, bool(key_bias or mask))
         self.softmax_stats = plan.empty(stats_shape, plan.float32) if keep else None
         kernels.attention_forward(plan, self.qkv, self.attention, self.attended, self.softmax_stats)
         return self.attended
 
     def inner_backward(self, grad_branch: Slot) -> InnerGrads:
         context, kernels, plan = self.context, self.context.kernels, self.context.plan
-        rotary, want_partials = "cos" in context.inputs, self.first.wants_biases
+        want_partials = self.first.wants_biases  # from the last kernel that writes `grad_qkv`
         grad_attended = self.last.input_gradient(grad_branch)
-        grad_qkv = plan.empty(self.qkv.q.matrix.shape, self.compute)
+        grad_qkv = plan.empty(self.projected.shape, self.compute)
         expectations, partials = kernels.attention_backward(
             plan,
             self.qkv,
@@ -57,12 +85,18 @@ class PlannedAttention(PlannedBlock):
             self.softmax_stats,
             grad_attended,
             self._heads(grad_qkv),
-            want_partials and not rotary,
+            want_partials and not (self.tables or self.head_norms),
         )
-        if rotary:
-            partials = self._rotate(self._heads(grad_qkv), True, want_partials)
-        for name in MASKS:
-            if name in context.wanted:  # a segment then has one attention block
+        if self.tables:
+            partials = self._rotate(self._heads(grad_qkv), True, want_partials and not self.head_norms)
+        if self.head_norms:
+            norm_partials, partials = kernels.head_norm_backward(
+                plan, context.rows, self.projected, self.block.heads, self.head_norms, grad_qkv, want_partials
+            )
+            for norm, sums in zip(self.block.head_norms, norm_partials, strict=True):
+                context.finish_sums(sums, norm[:2], [self.block.heads.head_size] * 2)
+        for name in (*MASKS, own_input(BIAS, self.index)):
+            if name in context.wanted:  # if one of `MASKS` is, a segment has one attention block
                 mask = context.inputs[name]
                 context.grads[name] = kernels.mask_gradient(
                     plan,

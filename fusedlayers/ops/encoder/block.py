@@ -1,11 +1,12 @@
 """What the two kinds of block share: the norm, the residual, and the products at either end."""
 
+import itertools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT
-from fusedlayers.backends.protocols.norm import Residual
-from fusedlayers.encoder.description import Block
+from fusedlayers.backends.protocols.norm import BranchScales, Residual
+from fusedlayers.encoder.description import Block, Norm
 from fusedlayers.ops.encoder.context import Context
 from fusedlayers.ops.encoder.projection import Product
 from fusedlayers.ops.op import norm_input_dtype
@@ -35,11 +36,12 @@ def outputs_for_next(context: Context, like: Slot, following: Block | None) -> H
 class PlannedBlock(ABC):
     """`forward` leaves slots on the object. Those that `backward` reads are kept for it."""
 
-    def __init__(self, context: Context, block: Any, site: int) -> None:
-        self.context, self.block = context, block
+    def __init__(self, context: Context, block: Any, index: int, site: int) -> None:
+        """`index` is its place in the segment."""
+        self.context, self.block, self.index = context, block, index
         self.inner_dropout = context.dropout(block.inner_dropout, site)
         self.dropout = context.dropout(block.dropout, site + 1)
-        self.norm = context.norm(block.norm)
+        self.norm = None if block.norm.skipped else context.norm(block.norm)
         self.recomputes_from: PlannedBlock | None = None
 
     @abstractmethod
@@ -54,9 +56,10 @@ class PlannedBlock(ABC):
         kernels, plan, rows = context.kernels, context.plan, context.rows
         name = plan.host.dtype_names[x.dtype]
         self.x, self.width, self.compute = x, x.shape[-1], plan.dtypes[context.precision.products or name]
-        self.first = Product(context, block.projections, self.compute)
-        self.last = Product(context, [block.out], self.compute)
-        self.stats = plan.empty((rows.total, 2), plan.float32) if keep else None
+        planes = itertools.count(2)  # after those of the branch's dropout and of drop-path
+        self.first = Product(context, block.projections, self.compute, self.dropout.site, planes)
+        self.last = Product(context, [block.out], self.compute, self.dropout.site, planes)
+        self.stats = plan.empty((rows.total, 2), plan.float32) if keep and self.norm else None
         if block.norm_first:
             self.operand = plan.empty((rows.total, self.width), self.compute)
             kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)
@@ -65,10 +68,13 @@ class PlannedBlock(ABC):
         else:
             self.operand = kernels.cast_rows(plan, rows, x, self.compute)
 
-        branch = self.last.forward(self.inner_forward(self.operand, keep), with_bias=False)
+        branch, bias = self._branch(self.inner_forward(self.operand, keep), keep)
         result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
+        if self.scales.columns and self.scales.columns.dtype != result:
+            result = plan.float32
         out, second = outputs_for_next(context, plan.empty(x.shape, result), following)
-        residual = Residual(x, self.last.bias, self.dropout)
+        clamps = block.tail.clamps and result == plan.dtypes["float16"]
+        residual = Residual(x, bias, self.dropout, self.scales, clamps)
         self.summed = None
         if block.norm_first:
             kernels.norm_forward(plan, rows, branch, out, None, residual, second_out=second)
@@ -87,6 +93,27 @@ class PlannedBlock(ABC):
                 second_out=second,
             )
         return Hidden(out, second)
+
+    def _branch(self, hidden: Slot, keep: bool) -> tuple[Slot, Slot | None]:
+        """What the residual kernel takes, and the bias that it still has to add."""
+        context, plan, tail = self.context, self.context.plan, self.block.tail
+        dropped = context.dropout(tail.drop_path, self.dropout.site)
+        paths = context.kernels.drop_path_scales(plan, context.sequences, dropped) if dropped.rate else None
+        self.scales = BranchScales(context.slot(tail.scale), paths)
+        adds_bias = bool(tail.norm or tail.scale)  # backward reads the branch with its bias
+        self.branch = self.projected_out = self.last.forward(hidden, adds_bias)
+        if tail.norm:
+            self.branch = plan.empty(self.branch.shape, self.compute)
+            self.branch_stats = plan.empty((context.rows.total, 2), plan.float32) if keep else None
+            context.kernels.norm_forward(
+                plan,
+                context.rows,
+                self.projected_out,
+                self.branch,
+                context.norm(tail.norm),
+                stats=self.branch_stats,
+            )
+        return self.branch, None if adds_bias else self.last.bias
 
     def _operand_again(self) -> Slot:
         context, source = self.context, self.recomputes_from
@@ -124,7 +151,7 @@ class PlannedBlock(ABC):
                 self.norm,
                 NO_DROPOUT,
                 context.wants_any(vectors),
-                summed=self.x,
+                summed=self.x if self.norm else None,
                 stats=self.stats,
                 grad_skip=grad_out,
                 grad_summed=grad_x,
@@ -138,9 +165,13 @@ class PlannedBlock(ABC):
         ends_in_norm = not block.norm_first
         grad_residual = plan.empty(self.x.shape, self.x.dtype) if ends_in_norm and wants_x else None
         twin = grad_residual if ends_in_norm else grads.values
-        shares_twin = twin is not None and not block.dropout and twin.dtype == self.compute
+        tail, is_scaled = block.tail, any(self.scales)
+        shares_twin = twin is not None and not (block.dropout or is_scaled) and twin.dtype == self.compute
         grad_branch = None if shares_twin else plan.empty((context.rows.total, self.width), self.compute)
-        vectors = (*(block.norm[:2] if ends_in_norm else (None, None)), block.out.bias)
+        vectors = (
+            *(block.norm[:2] if ends_in_norm else (tail.scale, None)),
+            None if tail.norm else block.out.bias,
+        )
         partials = context.kernels.norm_backward(
             plan,
             context.rows,
@@ -153,6 +184,26 @@ class PlannedBlock(ABC):
             second_grad=grads.operand,
             grad_summed=grad_residual,
             grad_branch=grad_branch,
+            scales=self.scales if is_scaled else None,
+            branch=self.branch if tail.scale in context.wanted else None,
         )
         context.finish_sums(partials, vectors, [self.width] * 3)
-        return grad_residual, twin if shares_twin else grad_branch
+        grad: Any = twin if shares_twin else grad_branch
+        return grad_residual, self._second_norm_backward(grad, tail.norm) if tail.norm else grad
+
+    def _second_norm_backward(self, grad: Slot, norm: Norm) -> Slot:
+        context, vectors = self.context, (norm.weight, norm.bias, self.block.out.bias)
+        grad_projected = context.plan.empty((context.rows.total, self.width), self.compute)
+        partials = context.kernels.norm_backward(
+            context.plan,
+            context.rows,
+            grad,
+            context.norm(norm),
+            NO_DROPOUT,
+            context.wants_any(vectors),
+            summed=self.projected_out,
+            stats=self.branch_stats,
+            grad_summed=grad_projected,
+        )
+        context.finish_sums(partials, vectors, [self.width] * 3)
+        return grad_projected

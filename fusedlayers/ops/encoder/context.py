@@ -5,14 +5,17 @@ from typing import Protocol
 
 from fusedlayers.backends.protocols.attention import AttentionKernels, KeyBias, Sequences
 from fusedlayers.backends.protocols.common import Dropout
+from fusedlayers.backends.protocols.low_rank import LowRankKernels
 from fusedlayers.backends.protocols.matmul import MatmulKernels
-from fusedlayers.backends.protocols.norm import NormKernels, NormWeights
+from fusedlayers.backends.protocols.norm import BlockNormKernels, NormWeights
 from fusedlayers.backends.protocols.tokens import TokenKernels
 from fusedlayers.encoder.description import Norm, Precision
 from fusedlayers.runtime.planner import Planner, Slot
 
 
-class EncoderKernels(AttentionKernels, MatmulKernels, NormKernels, TokenKernels, Protocol):
+class EncoderKernels(
+    AttentionKernels, BlockNormKernels, LowRankKernels, MatmulKernels, TokenKernels, Protocol
+):
     pass
 
 
@@ -25,10 +28,12 @@ class Context:
         sequences: Sequences,
         precision: Precision,
         causal: bool,
+        is_flat: bool,
     ) -> None:
         self.kernels, self.plan, self.inputs = kernels, plan, inputs
         self.sequences, self.rows, self.precision, self.causal = sequences, sequences.rows, precision, causal
-        self.key_bias: KeyBias | None = None  # the first attention block makes it
+        self.is_flat = is_flat
+        self.key_biases: dict[bool, KeyBias] = {}  # by whether no other mask applies
         # For backward:
         self.wanted: Collection[str] = ()
         self.grads: dict[str, Slot | None] = {}
@@ -37,7 +42,7 @@ class Context:
         return None if name is None else self.inputs[name]
 
     def norm(self, norm: Norm) -> NormWeights:
-        return NormWeights(self.slot(norm.weight), self.slot(norm.bias), norm.eps, norm.rms)
+        return NormWeights(self.slot(norm.weight), self.slot(norm.bias), norm.eps, norm.rms, norm.unit_offset)
 
     def dropout(self, rate: float, site: int) -> Dropout:
         return Dropout(rate, self.inputs["seed"] if rate else None, site)

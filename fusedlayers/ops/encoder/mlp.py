@@ -14,7 +14,13 @@ class PlannedMlp(PlannedBlock):
 
     def inner_forward(self, operand: Slot, keep: bool) -> Slot:
         context, first = self.context, self.first
-        self.activation = Activation(self.block.activation, self.block.gated, self.inner_dropout)
+        block = self.block
+        self.activation = Activation(block.activation, block.gated, self.inner_dropout, block.gate_first)
+        if first.adapters:  # they add to the product before the activation
+            self.projected = first.forward(operand, with_bias=True)
+            return context.kernels.activation_forward(
+                context.plan, context.rows, self.projected, self.activation
+            )
         hidden, self.projected = context.kernels.activated_linear(
             context.plan,
             context.rows,
@@ -29,15 +35,14 @@ class PlannedMlp(PlannedBlock):
 
     def inner_backward(self, grad_branch: Slot) -> InnerGrads:
         context, last = self.context, self.last
-        grad_projected, hidden, partials = context.kernels.activated_linear_backward(
-            context.plan,
-            context.rows,
-            grad_branch,
-            last.weight_for_backward(),
-            not last.transposed,
-            self.projected,
-            self.activation,
-            last.wants_weights,
-            self.first.wants_biases,
-        )
+        kernels, plan, rows = context.kernels, context.plan, context.rows
+        rest = self.projected, self.activation, last.wants_weights, self.first.wants_biases
+        if last.adapters:
+            found = kernels.activation_backward(plan, rows, last.input_gradient(grad_branch), *rest)
+        else:
+            weight = last.weight_for_backward()
+            found = kernels.activated_linear_backward(
+                plan, rows, grad_branch, weight, not last.transposed, *rest
+            )
+        grad_projected, hidden, partials = found
         return InnerGrads(grad_projected, partials, hidden)

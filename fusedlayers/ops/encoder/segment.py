@@ -4,7 +4,9 @@ Its fixed inputs are the parameters that its description names. The varying ones
 
 - `x`, or with embeddings each table's ids, which `by_position` names if one row serves every batch;
 - `key_mask` [batch or 1, length] and `mask` [batch, heads, length or 1 each, length], additive or true where
-  hidden; the rotary tables `cos` and `sin`; dropout's `seed`;
+  hidden; dropout's `seed`;
+- for each attention block, under `own_input`'s names: the rotary tables `cos` and `sin`, and in place of
+  `mask` an additive `bias`;
 - to skip padding, either a mask that `index.py` names, or the fields of a `TokenIndex`. Without its `counts`,
   `origins` has one entry for each row in use.
 """
@@ -15,8 +17,15 @@ from typing import Any, NamedTuple
 from fusedlayers.backends.protocols.attention import Sequences
 from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.encoder.checks import ArgumentError, check_block, check_embeddings, require_shape, sides
-from fusedlayers.encoder.description import AttentionBlock, Block, Embeddings, Precision, parameter_names
-from fusedlayers.ops.encoder.attention import MASKS, PlannedAttention
+from fusedlayers.encoder.description import (
+    AttentionBlock,
+    Block,
+    Embeddings,
+    Precision,
+    dropout_rates,
+    parameter_names,
+)
+from fusedlayers.ops.encoder.attention import BIAS, MASKS, TABLES, PlannedAttention, own_input
 from fusedlayers.ops.encoder.block import Hidden, PlannedBlock
 from fusedlayers.ops.encoder.context import Context, EncoderKernels
 from fusedlayers.ops.encoder.embeddings import PlannedEmbeddings, by_position
@@ -38,6 +47,7 @@ class Segment(NamedTuple):
     takes_rows: bool = False
     returns_rows: bool = False
     copies_x: bool = False  # so that the caller may change `x` before backward
+    is_flat: bool = False  # the caller's own rows are packed, and its rotary tables are [1, rows, head size]
 
 
 class SegmentOp(BatchOp):
@@ -49,14 +59,16 @@ class SegmentOp(BatchOp):
 
     @staticmethod
     def needs_seed(options: Segment) -> bool:
-        rates = [block.inner_dropout + block.dropout for block in options.blocks]
+        rates = [rate for block in options.blocks for rate in dropout_rates(block)]
         return sum(rates) + (options.embeddings.dropout if options.embeddings else 0) > 0
 
     @staticmethod
     def axes(options: Segment) -> dict[str, str]:
         tables = options.embeddings.tables if options.embeddings else ()
+        own = {BIAS: "b.ll", **dict.fromkeys(TABLES, ".r" if options.is_flat else "bl")}
         return {
-            **dict.fromkeys((VISIBLE, PADDING, "token_rows", "key_mask", "cos", "sin"), "bl"),
+            **{own_input(name, index): own[name] for name in own for index in range(len(options.blocks))},
+            **dict.fromkeys((VISIBLE, PADDING, "token_rows", "key_mask"), "bl"),
             **dict.fromkeys([table.ids for table in tables], "bl"),
             **dict.fromkeys([by_position(table.ids) for table in tables], ""),
             "x": "r" if options.takes_rows else "lb" if options.sequence_first else "bl",
@@ -90,12 +102,14 @@ class SegmentOp(BatchOp):
                 if row and (len(row.shape) != 2 or row.shape[0] != 1 or row.shape[1] < length):
                     require_shape(table.ids, row, 1, length)
         self._require(shapes)
-        for block in options.blocks:
+        for index, block in enumerate(options.blocks):
             check_block(block, inputs, width)
             if isinstance(block, AttentionBlock):
-                rotary = (batch, 1), length, block.heads.head_size // 2 * 2
+                places = (1, *inputs["origins"].shape) if options.is_flat else ((batch, 1), length)
+                rotary = *places, block.heads.head_size // 2 * 2
                 mask = (batch, 1), (block.heads.query_heads, 1), (length, 1), length
-                self._require({"mask": mask, "cos": rotary, "sin": rotary})
+                self._require({"mask": mask, own_input(BIAS, index): mask})
+                self._require({own_input(name, index): rotary for name in TABLES})
         if batch * length > MAX_ROWS:
             raise ArgumentError(f"there are more than {MAX_ROWS} tokens")
         if "x" in inputs and self.plan.host.dtype_names.get(inputs["x"].dtype) not in FLOAT_DTYPES:
@@ -106,8 +120,7 @@ class SegmentOp(BatchOp):
             if name in self.inputs:
                 require_shape(name, self.inputs[name], *shape)
 
-    def _sequences(self) -> tuple[Sequences, Any]:
-        """Also each position's row, if the tokens are packed."""
+    def _sequences(self) -> Sequences:
         inputs, (batch, length), sequence_first = self.inputs, self._grid(), self.options.sequence_first
         total = batch * length
         if VISIBLE in inputs or PADDING in inputs:
@@ -115,18 +128,22 @@ class SegmentOp(BatchOp):
             cu_seqlens, origins, token_rows, counts = plan_index(self.kernels, self.plan, inputs)
             real_tokens = counts._replace(shape=(1,), offset=4, aligned=False)
             rows = Rows(total, True, total, real_tokens)
-            return Sequences(batch, length, rows, sequence_first, cu_seqlens, origins), token_rows
+            return Sequences(batch, length, rows, sequence_first, cu_seqlens, origins, False, token_rows)
         if "origins" not in inputs:
-            return Sequences(batch, length, Rows(total), sequence_first), None
+            return Sequences(batch, length, Rows(total), sequence_first)
         origins, live = inputs["origins"], inputs.get("counts")
         rows = Rows(origins.shape[0], True, live and total, live)
         sequences = Sequences(batch, length, rows, sequence_first, inputs["cu_seqlens"], origins, True)
-        return sequences, inputs["token_rows"]
+        return sequences._replace(token_rows=inputs["token_rows"])
 
     def forward(self, keep: bool) -> tuple[Slot, tuple[()]]:
         kernels, plan, options = self.kernels, self.plan, self.options
-        sequences, self.token_rows = self._sequences()
-        context = Context(kernels, plan, self.inputs, sequences, options.precision, options.causal)
+        sequences = self._sequences()
+        token_rows: Any = sequences.token_rows
+        self.token_rows = token_rows
+        context = Context(
+            kernels, plan, self.inputs, sequences, options.precision, options.causal, options.is_flat
+        )
         self.context, packed = context, sequences.rows.packed
         self.embeddings = options.embeddings and PlannedEmbeddings(context, options.embeddings, site=0)
         if self.embeddings:
@@ -140,7 +157,7 @@ class SegmentOp(BatchOp):
         followers = (*options.blocks[1:], None)
         for index, (block, following) in enumerate(zip(options.blocks, followers, strict=True)):
             kind = PlannedAttention if isinstance(block, AttentionBlock) else PlannedMlp
-            planned = kind(context, block, site=1 + 2 * (options.first_block + index))
+            planned = kind(context, block, index, site=1 + 2 * (options.first_block + index))
             if packed and kind is PlannedMlp and self.blocks and not (block.norm_first or states.operand):
                 planned.recomputes_from = self.blocks[-1]  # 1% more time for 8% less memory
             states = planned.forward(states, keep, following)
@@ -160,8 +177,8 @@ class SegmentOp(BatchOp):
         context.wanted, packed = wanted, context.rows.packed
         # Whether a gradient is wanted before each block, and after the last.
         flows = [context.wants_any(parameter_names(options.embeddings) if options.embeddings else ["x"])]
-        for block in options.blocks:
-            masks = MASKS if isinstance(block, AttentionBlock) else ()
+        for index, block in enumerate(options.blocks):
+            masks = (*MASKS, own_input(BIAS, index)) if isinstance(block, AttentionBlock) else ()
             flows.append(flows[-1] or context.wants_any([*parameter_names(block), *masks]))
 
         if packed and not options.returns_rows:

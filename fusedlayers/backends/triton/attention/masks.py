@@ -7,7 +7,13 @@ import triton.language as tl
 
 from fusedlayers.backends.protocols.attention import Attention, Heads, KeyBias, Sequences, key_bias_shape
 from fusedlayers.backends.triton.attention.backward import score_gradients
-from fusedlayers.backends.triton.attention.planes import context_head, find_heads, find_plane, load_head
+from fusedlayers.backends.triton.attention.planes import (
+    Plane,
+    context_head,
+    find_heads,
+    find_plane,
+    load_head,
+)
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
     load_softmax_stats,
@@ -105,12 +111,63 @@ def scan_key_mask(plan: Planner, key_mask: Slot, sequences: Sequences, only_mask
     return KeyBias(key_bias, key_extents)
 
 
+@triton.jit
+def _tile_gradient(
+    tensors: tl.tuple, query: tl.tensor, key: tl.tensor, plane: Plane, spec: tl.constexpr
+) -> tl.tensor:
+    """Of the scores of one tile of tokens."""
+    q_head, k_head, v_head, grad_context, stats, expectations = tensors
+    q = load_head(q_head, query, spec.block_queries, plane, spec)
+    k = load_head(k_head, key, spec.block_keys, plane, spec)
+    v = load_head(v_head, key, spec.block_keys, plane, spec)
+    grad = load_head(context_head(grad_context, plane, spec), query, spec.block_queries, plane, spec)
+    expected = load_statistic(expectations, plane.index, query, 0.0, False, plane, spec)
+    softmax_stats = load_softmax_stats(stats, query, False, True, plane, spec)
+    return score_gradients(q, k, v, grad, softmax_stats, expected, query, key, True, plane, spec)
+
+
+@triton.jit
+def _tokens_at(
+    token_rows: tl.tensor, start: tl.tensor, block: tl.constexpr, length: tl.tensor, plane: Plane
+) -> tl.tuple:
+    """The token at each of a block of positions, negative at padding, and the range of their tiles."""
+    positions = start + tl.arange(0, block)
+    rows = tl.load(token_rows + plane.first_origin + positions, positions < length, other=-1)
+    tokens = tl.where(rows < 0, -1, rows - plane.first_row.to(tl.int32))
+    return tokens, tl.min(tl.where(tokens < 0, length, tokens), 0) // block * block, tl.max(tokens, 0) + 1
+
+
+@triton.jit
+def _add_packed_gradient(
+    total: tl.tensor,
+    tensors: tl.tuple,
+    token_rows: tl.tensor,
+    corner: tl.tuple,
+    length: tl.tensor,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """`total` is a tile of positions. Its tokens lie in up to four tiles; in one if padding comes last."""
+    queries, first_query, end_query = _tokens_at(token_rows, corner[0], spec.block_queries, length, plane)
+    keys, first_key, end_key = _tokens_at(token_rows, corner[1], spec.block_keys, length, plane)
+    for query in tl.range(first_query, end_query, spec.block_queries, num_stages=1):
+        down = tl.broadcast_to((queries - query)[:, None], total.shape)
+        for key in tl.range(first_key, end_key, spec.block_keys, num_stages=1):
+            across = tl.broadcast_to((keys - key)[None, :], total.shape)
+            inside = (down >= 0) & (down < spec.block_queries) & (across >= 0) & (across < spec.block_keys)
+            tile = _tile_gradient(tensors, query, key, plane, spec)
+            tile = tl.gather(tile, down & (spec.block_queries - 1), 0)
+            total += tl.where(inside, tl.gather(tile, across & (spec.block_keys - 1), 1), 0.0)
+    return total
+
+
 @Kernel
 def _mask_gradient_kernel(
     grad_context: tl.tensor,
     stats: tl.tensor,
     expectations: tl.tensor,
     grad_mask: tl.tensor,
+    token_rows: tl.tensor,
     q_matrix: tl.tensor,
     k_matrix: tl.tensor,
     v_matrix: tl.tensor,
@@ -162,13 +219,11 @@ def _mask_gradient_kernel(
         q_head, k_head, v_head = find_heads(
             q_matrix, k_matrix, v_matrix, spec.qkv, plane.column, plane.key_column
         )
-        q = load_head(q_head, query, spec.block_queries, plane, spec)
-        k = load_head(k_head, key, spec.block_keys, plane, spec)
-        v = load_head(v_head, key, spec.block_keys, plane, spec)
-        grad = load_head(context_head(grad_context, plane, spec), query, spec.block_queries, plane, spec)
-        expected = load_statistic(expectations, index, query, 0.0, False, plane, spec)
-        softmax_stats = load_softmax_stats(stats, query, False, True, plane, spec)
-        total += score_gradients(q, k, v, grad, softmax_stats, expected, query, key, True, plane, spec)
+        tensors = q_head, k_head, v_head, grad_context, stats, expectations
+        if spec.packed:
+            total = _add_packed_gradient(total, tensors, token_rows, (query, key), length, plane, spec)
+        else:
+            total += _tile_gradient(tensors, query, key, plane, spec)
 
     total *= unless_lone_key(keep_scale, length, spec)
     keys = key + tl.arange(0, spec.block_keys)
@@ -191,13 +246,11 @@ def mask_gradient(
     dtype: DType,
 ) -> Slot:
     """The gradient of a key mask [batch, length] or of a full mask, whose first three sizes may be 1."""
-    if attention.sequences.cu_seqlens is not None:
-        raise ValueError("a mask's gradient needs padded rows, and these are packed")
     sequences, heads, queries, length = shape if len(shape) == 4 else (shape[0], 1, 1, shape[1])
     shared = AttentionArguments(plan, qkv, attention)
     spec = shared.by_queries
     grad = plan.empty(shape, dtype)
     programs = sequences * heads * cdiv(queries, spec.block_queries) * cdiv(length, spec.block_keys)
-    tensors = (grad_context, stats, expectations, grad)
+    tensors = (grad_context, stats, expectations, grad, attention.sequences.token_rows)
     shared.launch(_mask_gradient_kernel, spec, programs, tensors, (sequences, heads, queries))
     return grad

@@ -56,6 +56,9 @@ def activate(x: tl.tensor, spec: tl.constexpr) -> tl.tuple:
             square = tl.minimum(x * x, 1e4)
             u = x * (0.7978845608028654 + square * 0.035677408136300125)
             twice_du = 1.5957691216057308 + square * 0.21406444881780075
+        elif spec.activation == "quick_gelu":
+            u = 0.851 * x
+            twice_du = 1.702
         else:
             tl.static_assert(spec.activation == "silu")
             u = 0.5 * x
@@ -70,6 +73,8 @@ def activate(x: tl.tensor, spec: tl.constexpr) -> tl.tuple:
 class _PointwiseSpec(ActivationSpec):
     width: int
     stride: int  # of the projection: twice the width when gated
+    gate: int  # the first column of the activation's input
+    up: int  # and of its factor, when gated
     block_rows: int = 16
     block_columns: int = 256
     backward_steps: int = 8  # tiles that one program sums into a row of bias partials
@@ -107,10 +112,9 @@ def _activation_forward_kernel(
     rows = live_rows(rows, live)
     if row >= rows:
         return
-    gate_offset: tl.constexpr = spec.stride - spec.width
-    value, _ = activate(_load(projected + gate_offset, row, column, rows, spec.stride, spec), spec)
-    if gate_offset:
-        value *= _load(projected, row, column, rows, spec.stride, spec)
+    value, _ = activate(_load(projected + spec.gate, row, column, rows, spec.stride, spec), spec)
+    if spec.stride > spec.width:
+        value *= _load(projected + spec.up, row, column, rows, spec.stride, spec)
     if seed is not None:
         keys = dropout_keys(seed, site, 0)
         value *= dropout_scales(keys, row, column, value, threshold, keep_scale, spec.ptx)
@@ -136,7 +140,7 @@ def _activation_backward_kernel(
     rows = live_rows(rows, live)
     band = tl.program_id(0) // across
     column = tl.program_id(0) % across * spec.block_columns
-    gate_offset: tl.constexpr = spec.stride - spec.width
+    gated: tl.constexpr = spec.stride > spec.width
     gate_sum = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     up_sum = tl.zeros((spec.block_rows, spec.block_columns), tl.float32)
     if seed is not None:
@@ -146,38 +150,39 @@ def _activation_backward_kernel(
     for step in range(band * spec.backward_steps, last):
         row = step * spec.block_rows
         grad = _load(grad_hidden, row, column, rows, spec.width, spec)
-        value, slope = activate(_load(projected + gate_offset, row, column, rows, spec.stride, spec), spec)
+        value, slope = activate(_load(projected + spec.gate, row, column, rows, spec.stride, spec), spec)
         if seed is not None:
             factor = dropout_scales(keys, row, column, grad, threshold, keep_scale, spec.ptx)
             value *= factor
             slope *= factor
-        if gate_offset:
-            up = _load(projected, row, column, rows, spec.stride, spec)
-            store_tile(grad_projected, row, column, rows, spec.width, spec.stride, grad * value)
+        if gated:
+            up = _load(projected + spec.up, row, column, rows, spec.stride, spec)
+            store_tile(grad_projected + spec.up, row, column, rows, spec.width, spec.stride, grad * value)
             up_sum += grad * value
             value *= up
             slope *= up
-        store_tile(grad_projected + gate_offset, row, column, rows, spec.width, spec.stride, grad * slope)
+        store_tile(grad_projected + spec.gate, row, column, rows, spec.width, spec.stride, grad * slope)
         gate_sum += grad * slope
         if hidden is not None:
             store_tile(hidden, row, column, rows, spec.width, spec.width, value)
 
     if partials is not None:
         mine = partials + band.to(tl.int64) * spec.stride
-        store_column_sums(mine + gate_offset, column, spec.width, gate_sum)
-        if gate_offset:
-            store_column_sums(mine, column, spec.width, up_sum)
+        store_column_sums(mine + spec.gate, column, spec.width, gate_sum)
+        if gated:
+            store_column_sums(mine + spec.up, column, spec.width, up_sum)
 
 
-def _spec(plan: Planner, name: str, gated: bool, columns: int, dtype: DType) -> _PointwiseSpec:
-    return _PointwiseSpec(
-        columns // 2 if gated else columns, columns, warps=8, **activation_fields(plan, name, dtype)
-    )
+def _spec(plan: Planner, activation: Activation, projected: Slot) -> _PointwiseSpec:
+    columns = projected.shape[-1]
+    width = columns // 2 if activation.gated else columns
+    gate, up = (0, columns - width) if activation.gate_first else (columns - width, 0)
+    fields = activation_fields(plan, activation.name, projected.dtype)
+    return _PointwiseSpec(width, columns, gate, up, warps=8, **fields)
 
 
 def activation_forward(plan: Planner, rows: Rows, projected: Slot, activation: Activation) -> Slot:
-    name, gated, dropout = activation
-    spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
+    spec, dropout = _spec(plan, activation, projected), activation.dropout
     hidden = plan.empty((rows.total, spec.width), projected.dtype)
     programs = cdiv(rows.total, spec.block_rows) * cdiv(spec.width, spec.block_columns)
     tensors = (projected, dropout.seed, hidden, rows.live)
@@ -195,8 +200,7 @@ def activation_backward(
     want_partials: bool,
 ) -> tuple[Slot, Slot | None, Slot | None]:
     """The projection's gradient, the activation's recomputed output, and the gradient's partial sums."""
-    name, gated, dropout = activation
-    spec = _spec(plan, name, gated, projected.shape[-1], projected.dtype)
+    spec, dropout = _spec(plan, activation, projected), activation.dropout
     bands = cdiv(rows.total, spec.block_rows * spec.backward_steps)
     grad_projected = plan.empty((rows.total, spec.stride), projected.dtype)
     hidden = plan.empty((rows.total, spec.width), projected.dtype) if want_hidden else None

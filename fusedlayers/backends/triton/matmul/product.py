@@ -191,7 +191,7 @@ def product(
 ) -> tuple[Slot, Slot | None, Slot | None]:
     """`x @ weight` after `epilogue`, then its second result and its partial sums, if it wants them."""
     columns, depth = weight.shape if transposed else reversed(weight.shape)
-    name, _, dropout = epilogue.activation or _NO_ACTIVATION
+    name, _, dropout = (epilogue.activation or _NO_ACTIVATION)[:3]
     spec = _ProductSpec(
         columns,
         depth,

@@ -1,9 +1,22 @@
-"""LayerNorm and RMSNorm of a tile of whole rows, in fp32. `spec` holds `width` and `rms`."""
+"""LayerNorm and RMSNorm of a tile of whole rows, in fp32."""
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
+from fusedlayers.backends.triton.launch import Spec
 from fusedlayers.backends.triton.tiles import load_vector
+
+
+@dataclass(frozen=True)
+class NormSpec(Spec):
+    width: int
+    block_rows: int
+    block_columns: int
+    normalize: bool
+    rms: bool
+    unit_offset: bool = False
 
 
 @triton.jit
@@ -17,13 +30,21 @@ def centre(x: tl.tensor, eps: tl.tensor, spec: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def load_scale(weight: tl.tensor, block: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    scale = load_vector(weight, 0, spec.width, block)
+    if spec.unit_offset:
+        scale += 1.0
+    return scale
+
+
+@triton.jit
 def scale_and_shift(
     centred: tl.tensor, inverse_deviation: tl.tensor, weight: tl.tensor, bias: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """The norm's output. `weight` and `bias` are pointers or None."""
     x = centred * inverse_deviation[:, None]
     if weight is not None:
-        x *= load_vector(weight, 0, spec.width, x.shape[1])
+        x *= load_scale(weight, x.shape[1], spec)
     if bias is not None:
         x += load_vector(bias, 0, spec.width, x.shape[1])
     return x

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
-from fusedlayers.backends.protocols.norm import NormWeights, Residual
+from fusedlayers.backends.protocols.norm import BranchScales, NormWeights, Residual
 from fusedlayers.backends.triton.dropout import dropout_keys, dropout_scales
-from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
+from fusedlayers.backends.triton.launch import Kernel, cdiv, next_power_of_2
 from fusedlayers.backends.triton.norm.maths import (
+    NormSpec,
     centre,
     input_gradient,
+    load_scale,
     load_stats,
     scale_and_shift,
     store_stats,
@@ -19,20 +22,29 @@ from fusedlayers.backends.triton.tiles import live_rows, load_tile, load_vector,
 from fusedlayers.runtime.planner import Planner, Slot
 from fusedlayers.runtime.sizes import smaller
 
+_LARGEST_CLAMPED = tl.constexpr(65504.0 - 1000.0)  # as transformers clamps fp16
+_NO_NORM = NormWeights(None, None, 0.0, False)
+
 
 @dataclass(frozen=True)
-class _NormSpec(Spec):
-    width: int
-    block_rows: int
-    block_columns: int
-    normalize: bool
-    rms: bool
+class _NormSpec(NormSpec):
+    clamps: bool = False
+
+
+@triton.jit
+def _load_row_scales(
+    row_scales: tl.tensor, row: tl.tensor, rows: tl.tensor, height: tl.constexpr
+) -> tl.tensor:
+    index = row + tl.arange(0, height)[:, None]
+    return tl.load(row_scales + index, index < rows, other=0.0)
 
 
 @Kernel
 def _norm_forward_kernel(
     branch: tl.tensor,
     branch_bias: tl.tensor,
+    column_scales: tl.tensor,
+    row_scales: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -64,6 +76,10 @@ def _norm_forward_kernel(
         x += load_vector(branch_bias, 0, width, block)
     if seed is not None:
         x *= dropout_scales(dropout_keys(seed, site, 0), row, 0, x, threshold, keep_scale, False)
+    if column_scales is not None:
+        x *= load_vector(column_scales, 0, width, block)
+    if row_scales is not None:
+        x *= _load_row_scales(row_scales, row, rows, height)
     if residual is not None:
         x += skip.to(tl.float32)
     if summed is not None:
@@ -73,6 +89,9 @@ def _norm_forward_kernel(
         x, mean, inverse_deviation = centre(x, eps, spec)
         store_stats(stats, row, rows, mean, inverse_deviation)
         x = scale_and_shift(x, inverse_deviation, weight, bias, spec)
+    if spec.clamps:
+        x = tl.where(x > _LARGEST_CLAMPED, _LARGEST_CLAMPED, x)  # keeps NaN
+        x = tl.where(x < -_LARGEST_CLAMPED, -_LARGEST_CLAMPED, x)
     store_tile(out, row, 0, rows, width, width, x)
     if second_out is not None:
         store_tile(second_out, row, 0, rows, width, width, x.to(out.dtype.element_ty))
@@ -86,6 +105,9 @@ def _norm_backward_kernel(
     stats: tl.tensor,
     weight: tl.tensor,
     grad_skip: tl.tensor,
+    column_scales: tl.tensor,
+    row_scales: tl.tensor,
+    branch: tl.tensor,
     seed: tl.tensor,
     grad_summed: tl.tensor,
     grad_branch: tl.tensor,
@@ -105,7 +127,9 @@ def _norm_backward_kernel(
     bias_sum = tl.zeros((height, block), tl.float32)
     branch_sum = tl.zeros((height, block), tl.float32)
     if weight is not None:
-        scale = load_vector(weight, 0, width, block)
+        scale = load_scale(weight, block, spec)
+    if column_scales is not None:
+        layer_scale = load_vector(column_scales, 0, width, block)
     if seed is not None:
         keys = dropout_keys(seed, site, 0)
 
@@ -129,6 +153,12 @@ def _norm_backward_kernel(
             store_tile(grad_summed, row, 0, rows, width, width, grad)
         if seed is not None:
             grad *= dropout_scales(keys, row, 0, grad, threshold, keep_scale, False)
+        if row_scales is not None:
+            grad *= _load_row_scales(row_scales, row, rows, height)
+        if branch is not None:
+            weight_sum += grad * load_tile(branch, row, 0, rows, width, width, height, block).to(tl.float32)
+        if column_scales is not None:
+            grad *= layer_scale
         if grad_branch is not None:
             store_tile(grad_branch, row, 0, rows, width, width, grad)
         branch_sum += grad
@@ -143,18 +173,21 @@ def _norm_backward_kernel(
 _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR = 3
 
 
-def _forward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
+def _norm_fields(norm: NormWeights | None) -> tuple[bool, bool, bool]:
+    return norm is not None, (norm or _NO_NORM).rms, (norm or _NO_NORM).unit_offset
+
+
+def _forward_spec(width: int, norm: NormWeights | None, clamps: bool) -> _NormSpec:
     block = next_power_of_2(width)
     warps = 4 if block < 4096 else min(16, block // 512)
-    return _NormSpec(width, max(1, 4096 // block), block, normalize, rms, warps=warps)
+    return _NormSpec(width, max(1, 4096 // block), block, *_norm_fields(norm), clamps, warps=warps)
 
 
-def _backward_spec(width: int, normalize: bool, rms: bool) -> _NormSpec:
+def _backward_spec(width: int, norm: NormWeights | None) -> _NormSpec:
     block = next_power_of_2(width)
     warps = min(16, max(4, block // 512))
-    return _NormSpec(
-        width, max(1, 2048 // block), block, normalize, rms, warps=warps, stages=3 if block <= 2048 else 1
-    )
+    stages = 3 if block <= 2048 else 1
+    return _NormSpec(width, max(1, 2048 // block), block, *_norm_fields(norm), warps=warps, stages=stages)
 
 
 def norm_forward(
@@ -169,10 +202,11 @@ def norm_forward(
     stats: Slot | None = None,
     second_out: Slot | None = None,
 ) -> None:
-    weight, bias, eps, rms = norm or (None, None, 0.0, False)
-    skip, branch_bias, dropout = residual or (None, None, NO_DROPOUT)
-    spec = _forward_spec(x.shape[-1], norm is not None, rms)
-    tensors = (x, branch_bias, skip, weight, bias, dropout.seed, out, second_out, summed, stats, rows.live)
+    weight, bias, eps = (norm or _NO_NORM)[:3]
+    skip, branch_bias, dropout, scales, clamps = residual or Residual(None, None, NO_DROPOUT)
+    spec = _forward_spec(x.shape[-1], norm, clamps)
+    inputs = (x, branch_bias, *scales, skip, weight, bias, dropout.seed)
+    tensors = (*inputs, out, second_out, summed, stats, rows.live)
     scalars = (rows.total, eps, *dropout.scalars)
     _norm_forward_kernel.launch(plan, cdiv(rows.total, spec.block_rows), tensors, scalars, spec)
 
@@ -191,13 +225,23 @@ def norm_backward(
     grad_skip: Slot | None = None,
     grad_summed: Slot | None = None,
     grad_branch: Slot | None = None,
+    scales: BranchScales | None = None,
+    branch: Slot | None = None,
 ) -> Slot | None:
-    weight, _, _, rms = norm or (None, None, 0.0, False)
-    spec = _backward_spec(grad_out.shape[-1], norm is not None, rms)
+    spec = _backward_spec(grad_out.shape[-1], norm)
     most_programs = _BACKWARD_PROGRAMS_PER_MULTIPROCESSOR * plan.chip.multiprocessors
     programs = smaller(cdiv(rows.total, spec.block_rows), most_programs)
     partials = plan.empty((programs, 3 * spec.width), plan.float32) if want_partials else None
-    inputs = (grad_out, second_grad, summed, stats, weight, grad_skip, dropout.seed)
-    tensors = (*inputs, grad_summed, grad_branch, partials, rows.live)
+    inputs = (grad_out, second_grad, summed, stats, (norm or _NO_NORM).weight, grad_skip)
+    tensors = (
+        *inputs,
+        *(scales or BranchScales()),
+        branch,
+        dropout.seed,
+        grad_summed,
+        grad_branch,
+        partials,
+        rows.live,
+    )
     _norm_backward_kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec)
     return partials

@@ -1,7 +1,6 @@
 """Up to three table lookups, their sum, a norm and dropout, in one pass over the rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -11,21 +10,13 @@ from fusedlayers.backends.protocols.common import Dropout
 from fusedlayers.backends.protocols.norm import NormWeights
 from fusedlayers.backends.protocols.tokens import Lookup
 from fusedlayers.backends.triton.dropout import dropout_keys, dropout_scales
-from fusedlayers.backends.triton.launch import Kernel, Spec, cdiv, next_power_of_2
-from fusedlayers.backends.triton.norm.maths import centre, scale_and_shift, store_stats
+from fusedlayers.backends.triton.launch import Kernel, cdiv, next_power_of_2
+from fusedlayers.backends.triton.norm.maths import NormSpec, centre, scale_and_shift, store_stats
 from fusedlayers.backends.triton.tiles import live_rows, store_tile
 from fusedlayers.runtime.planner import Planner, Slot
 from fusedlayers.runtime.sizes import smaller
 
 _MOST_LOOKUPS = 3
-
-
-@dataclass(frozen=True)
-class _EmbedSpec(Spec):
-    width: int
-    block_rows: int
-    block_columns: int
-    rms: bool
 
 
 @triton.jit
@@ -168,7 +159,7 @@ def embed_forward(
         raise ValueError("a dense batch is embedded batch-first")
     width, rows = out.shape[-1], sequences.rows
     block = next_power_of_2(width)
-    spec = _EmbedSpec(width, max(1, 2048 // block), block, norm.rms, warps=min(16, max(4, block // 512)))
+    spec = NormSpec(width, max(1, 2048 // block), block, True, norm.rms, warps=min(16, max(4, block // 512)))
     tensors: list[Slot | None] = []
     scalars: list[float] = []
     for table, ids, frozen_entry in lookups:

@@ -1,0 +1,208 @@
+"""Compares a user's entry for a family with the layer's own code, on a small input in float64."""
+
+import functools
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import numpy as np
+
+from fusedlayers.adapter.framework import Framework
+from fusedlayers.adapter.layer_calls import argument_names
+from fusedlayers.encoder import checks
+from fusedlayers.encoder.description import ATTENTION, MLP, AttentionBlock, Original, kind_of
+from fusedlayers.encoder.families import PADDING, SCORES, VISIBLE, Family, ModuleKinds
+from fusedlayers.encoder.finder import joined
+from fusedlayers.encoder.formulas import Formula
+from fusedlayers.encoder.masks import batch_of
+from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.watch import Look
+from fusedlayers.runtime.host import Tensor
+
+_LENGTHS = 37, 20
+_TOLERANCE = 2e-6  # of the largest value: some layers take their softmax or norm in fp32
+_NO_MASK, _BOOLEAN = "none", "boolean"  # what a layer is given besides a mask of its form
+_BLOCKS = {ATTENTION: "the attention block", MLP: "the MLP block"}
+
+
+class FamilyMismatch(ValueError):
+    """A family's entry does not describe what its layer computes."""
+
+
+class Bench(ABC):
+    """What the comparison needs of a framework. Its tensors are on the CPU."""
+
+    framework: Framework
+    kinds: ModuleKinds
+
+    @abstractmethod
+    def copy(self, layer: Any) -> Any:
+        """In float64, with no hook, and with parameters that want no gradient."""
+
+    @abstractmethod
+    def keeping_generator(self) -> AbstractContextManager[Any]:
+        """Puts the CPU's random generator back afterwards."""
+
+    @abstractmethod
+    def tensor(self, values: np.ndarray) -> Tensor: ...
+
+    @abstractmethod
+    def assign(self, parameter: Tensor, values: np.ndarray) -> None: ...
+
+    def verify(self, layer: Any, family: Family) -> None:
+        try:
+            with self.keeping_generator():
+                problem = _Comparison(self, self.copy(layer), family).problem()
+        except Exception as error:
+            raise FamilyMismatch(
+                f"the entry for {family.name} could not be compared with its code: {error!r}"
+            ) from error
+        if problem:
+            raise FamilyMismatch(f"the entry for {family.name} does not match its code: {problem}")
+
+
+class _Comparison:
+    def __init__(self, bench: Bench, layer: Any, family: Family) -> None:
+        self.bench, self.layer, self.family = bench, layer, family
+        self.random, self.mask_form = np.random.default_rng(0), family.calls.mask_form
+        for parameter in layer.parameters():
+            shape = tuple(parameter.shape)
+            bench.assign(
+                parameter, self.random.normal(size=shape) * (max(shape) ** -0.5 if len(shape) > 1 else 0.7)
+            )
+
+    def _read(self) -> Reader:
+        reader = Reader(self.bench.kinds, Look())
+        reader.read_layer(self.layer, self.family, type(self.layer))
+        return reader
+
+    def _at(self, path: str) -> Any:
+        return functools.reduce(
+            lambda module, name: getattr(module, name, None), filter(None, path.split(".")), self.layer
+        )
+
+    def _set_rate(self, path: str, rate: float) -> None:
+        found, (owner, _, name) = self._at(path), path.rpartition(".")
+        if isinstance(found, int | float):
+            setattr(self._at(owner), name, rate)
+        for attribute in ("p", "drop_prob"):
+            if hasattr(found, attribute):
+                setattr(found, attribute, rate)
+
+    def problem(self) -> str | None:
+        self.layer.eval()
+        reader = self._read()
+        for _, block in reader.blocks:
+            reason = (
+                block.reason
+                if isinstance(block, Original)
+                else checks.block_obstacle(block, reader.parameters)
+            )
+            reason = reason or (
+                "the batch does not come first" if getattr(block, "sequence_first", False) else None
+            )
+            if reason:
+                return f"in {_BLOCKS.get(kind_of(block), 'the layer')}, {reason}"
+        return self._culprit() or self._problem_with_other_masks() or self._problem_in_training()
+
+    def _problem_with_other_masks(self) -> str | None:
+        others = {_NO_MASK: "without a mask, {}"}
+        if self.mask_form == SCORES and not self.family.model_class:  # whose attention implementation decides
+            others[_BOOLEAN] = "with a mask that is true where visible, {}; is its mask_form 'additive'?"
+        for form, message in others.items():
+            self.mask_form = form
+            with suppress(Exception):  # then no call of a user's has such a mask either
+                if found := self._culprit():
+                    return message.format(found)
+        self.mask_form = self.family.calls.mask_form
+        return None
+
+    def _is_drop_path(self, path: str) -> bool:
+        """Whether it zeroes whole sequences, and scales the others up to make good."""
+        self._set_rate(path, 0.5)
+        values = self._at(path)(self.bench.tensor(np.ones((64, 2, 2)))).numpy().reshape(64, -1)
+        return {tuple(row) for row in values} == {(0.0,) * 4, (2.0,) * 4}
+
+    def _problem_in_training(self) -> str | None:
+        attention, mlp = self.family.attention, self.family.mlp
+        weights = attention.weights_dropout
+        weights = weights if "." in weights or not weights else joined(attention.module, weights)
+        dropouts = [path for path in (weights, attention.dropout, mlp.inner_dropout, mlp.dropout) if path]
+        self.layer.train()
+        for path in (*attention.projections, attention.out, *mlp.projections, mlp.out):
+            if not path.endswith("_"):
+                self._at(path).eval()  # an adapter's dropout
+        paths = [path for path in (attention.branch.drop_path, mlp.branch.drop_path) if path]
+        for path in paths:
+            if hasattr(self._at(path), "drop_prob") and not self._is_drop_path(path):
+                return f"{path} does not drop whole sequences and divide the others by 1 - drop_prob"
+        for path in (*dropouts, *paths):
+            self._set_rate(path, 0.0)
+        if found := self._culprit():
+            return f"in training, {found}; does the entry name each dropout?"
+        for path in dropouts:
+            self._set_rate(path, 1.0)  # at which it draws nothing
+            if found := self._culprit():
+                return f"with {path} at a rate of 1, {found}; is that dropout where the entry says?"
+            self._set_rate(path, 0.0)
+        return None
+
+    def _culprit(self) -> str | None:
+        """If the layer differs, each block's branch is switched off in turn, to see which is at fault."""
+        error = self._error()
+        if error <= _TOLERANCE:
+            return None
+        reader, culprit = self._read(), "the two blocks together differ"
+        outs = {kind_of(block): [name for name in block.out[:2] if name] for _, block in reader.blocks}  # type: ignore[union-attr]
+        kept = {name: np.array(reader.parameters[name].numpy()) for names in outs.values() for name in names}
+        for on, verdict in (
+            (None, "the norms or the residuals of the two blocks differ"),
+            *((kind, f"{name} differs") for kind, name in _BLOCKS.items()),
+        ):
+            for kind, names in outs.items():
+                for name in names:
+                    self.bench.assign(reader.parameters[name], kept[name] * (kind == on))
+            if not self._error() <= _TOLERANCE:
+                culprit = verdict
+                break
+        return f"{culprit}, by {error:.2g} of the largest value"
+
+    def _arguments(self, head_size: int, real: np.ndarray) -> dict[str, Any]:
+        calls, tensor, arguments = self.family.calls, self.bench.tensor, dict[str, Any]()
+        names = argument_names(type(self.layer).forward)
+        if calls.mask in names:
+            masks = {VISIBLE: real, PADDING: ~real, _BOOLEAN: real[:, None, None]}
+            mask = masks.get(self.mask_form, ~real[:, None, None] * -1e9)
+            arguments[calls.mask] = None if self.mask_form == _NO_MASK else tensor(mask)
+        if self.family.rotary:
+            angles = np.tile(self.random.uniform(0, 6, (1, real.shape[1], head_size // 2)), 2)
+            angles = angles if self.family.model_class else angles[0]
+            arguments[self.family.rotary] = tensor(np.cos(angles)), tensor(np.sin(angles))
+        if "position_ids" in names and "position_ids" in calls.unused:
+            arguments["position_ids"] = tensor(np.arange(real.shape[1])[None])
+        return arguments
+
+    def _error(self) -> float:
+        bench, family, reader = self.bench, self.family, self._read()
+        blocks: list[Any] = [block for _, block in reader.blocks]
+        attention = next(block for block in blocks if isinstance(block, AttentionBlock))
+        real = np.arange(max(_LENGTHS)) < np.array(_LENGTHS)[:, None]
+        width = checks.sides(attention.out, reader.parameters)[1]
+        x, arguments = (
+            self.random.normal(size=(*real.shape, width)),
+            self._arguments(attention.heads.head_size, real),
+        )
+        expected = self.layer(bench.tensor(x), **arguments)
+        expected = expected[0] if family.calls.result else expected
+        if not bench.framework.is_tensor(expected):
+            raise TypeError(f"forward returns a {type(expected).__name__}, so the entry needs calls.result")
+
+        found, mask = bench.tensor(x), arguments.get(family.calls.mask)
+        batch = batch_of(bench.framework, found, mask, family.calls.mask_form, False)
+        tables = [table.reshape([1, *table.shape[-2:]]) for table in arguments.get(family.rotary, ())]
+        for block in blocks:
+            checks.check_block(block, reader.parameters, width)
+            formula = Formula(bench.framework, block, reader.parameters)
+            found = formula.on_grid(found, batch, dict(zip(("cos", "sin"), tables, strict=False)))
+        theirs, ours = expected.numpy()[real], found.numpy()[real]
+        return float(np.abs(ours - theirs).max() / np.abs(theirs).max())

@@ -1,0 +1,95 @@
+"""Whatever is not fused says so, with the way out; and `register_family` for a transformers model."""
+
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import transformers
+
+from fusedlayers import FamilyMismatch, dispatch, use_backend
+from fusedlayers_torch import explain, framework, hf, patch_model, register_family
+from fusedlayers_torch.hf.families import BERT
+from fusedlayers_torch.hf.tables.base_model import copy
+from tests.huggingface.support import FUSED, HuggingFaceTest, model_inputs, stock_model
+from tests.pytorch.support import DEVICE, patched
+
+
+def automatic(op, chip, dtype, obstacle):
+    return dispatch.Call(op, "portable" if obstacle else "triton", obstacle or "")
+
+
+class FallbackWarningTest(HuggingFaceTest):
+    def setUp(self):
+        """The CPU stands in for a GPU: `auto` then gets the kernels."""
+        self.enterContext(mock.patch.object(framework, "is_on_gpu", lambda x: True))
+        self.enterContext(mock.patch.object(dispatch, "_choose_automatically", automatic))
+        dispatch.choose.cache_clear()
+        self.addCleanup(dispatch.choose.cache_clear)
+
+    def messages(self, model, **arguments):
+        with warnings.catch_warnings(record=True, action="always") as caught, torch.no_grad():
+            for _ in range(2):
+                model(**model_inputs(batch=1), **arguments)
+        return [str(warning.message) for warning in caught if "fusedlayers" in str(warning.message)]
+
+    def test_valid_input_on_the_kernels_is_silent(self):
+        self.assertEqual(self.messages(patched(stock_model(), skip_padding=True)), [])
+
+    def test_each_reason_warns_once_for_each_model(self):
+        for _ in range(2):
+            model = patched(stock_model(hidden_act="mish", attn_implementation="eager"))
+            attentions, activation = self.messages(model, output_attentions=True)
+            self.assertRegex(
+                attentions, "runs attention on.*because output_attentions is set. Leave output_attentions off"
+            )
+            self.assertRegex(
+                activation, "runs mlp on.*the activation is not one of relu.*Choose one of those"
+            )
+
+    def test_a_hook_and_a_decoder(self):
+        model = patched(stock_model())
+        model.encoder.layer[1].output.dense.register_forward_hook(lambda *_: None)
+        self.assertRegex(*self.messages(model), "output.dense has a hook. Remove the hook")
+        self.assertRegex(*self.messages(patched(stock_model(is_decoder=True))), "used as a decoder")
+
+    def test_naming_portable_allows_it_in_silence(self):
+        with use_backend("triton", "portable"):
+            self.assertEqual(self.messages(patched(stock_model(hidden_act="mish"))), [])
+
+
+class ExplainTest(HuggingFaceTest):
+    def test_it_takes_a_tokenizers_output(self):
+        with use_backend("triton"):
+            report = explain(patched(stock_model(layers=1)), transformers.BatchEncoding(model_inputs()))
+        self.assertEqual([(call.layer, call.backend) for call in report], [("encoder.layer.0", "triton")] * 2)
+
+    def test_an_unsupported_model_and_an_unpatched_one(self):
+        gpt = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)).to(DEVICE)
+        self.assertRegex(str(explain(gpt, model_inputs())), "h.0 .* stock .*GPT2Block.*does not know it")
+        self.assertRegex(str(explain(stock_model(), model_inputs())), "BertLayer.*call patch_model")
+
+    def test_a_pipeline_is_told_what_to_pass(self):
+        tokenizer = SimpleNamespace(pad_token_id=0, model_max_length=8)
+        pipeline = transformers.FeatureExtractionPipeline(model=stock_model(), tokenizer=tokenizer)
+        with self.assertRaisesRegex(TypeError, r"not FeatureExtractionPipeline; pass its \.model"):
+            patch_model(pipeline)
+
+
+class RegisteredModelTest(HuggingFaceTest):
+    def setUp(self):
+        self.enterContext(mock.patch.object(hf, "_registered", []))
+
+    def test_a_copy_of_bert_that_is_not_in_the_table(self):
+        family = copy(BERT, "Splinter", "splinter", "SplinterLayer", "SplinterModel")
+        register_family(
+            family._replace(
+                attention=BERT.attention._replace(weights_dropout="attention_dropout", original=None)
+            )
+        )
+        self.assert_skips_padding(stock_model("Splinter", layers=1), model_inputs(), expected=FUSED)
+
+    def test_a_model_that_only_looks_like_bert_is_refused(self):
+        register_family(copy(BERT, "RoFormer", "roformer", "RoFormerLayer", "RoFormerModel"))
+        with self.assertRaisesRegex(FamilyMismatch, "the entry for RoFormer"):
+            patch_model(stock_model("RoFormer", layers=1))

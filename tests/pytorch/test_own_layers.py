@@ -1,0 +1,160 @@
+"""`register_family`, and the ViT blocks of timm and torchvision."""
+
+import copy
+from unittest import mock
+
+import torch
+from torch import nn
+
+import fusedlayers_torch
+from fusedlayers import Branch, Calls, FamilyMismatch
+from fusedlayers_torch import bridge, explain, patch_model, register_family, unpatch_model
+from fusedlayers_torch.own_layers import OWN_LAYERS
+from tests.pytorch import support
+from tests.pytorch.support import (
+    DEVICE,
+    TorchTest,
+    in_float64,
+    patched,
+    poisoned_buffers,
+    random_tensor,
+    randomized,
+    results,
+)
+from tests.support.accuracy import assert_accurate, with_qkv_biases_joined
+from tests.support.environment import DTYPES, for_each, require
+from tests.support.own_layers import MLP, WIDTH, RegisteredSuite, build, compute, entry
+
+
+class Layer(nn.Module):
+    def __init__(self, rate=0.0):
+        super().__init__()
+        build(self, nn, rate)
+
+    def forward(self, x, keep=None, keeps_sign=True):
+        return compute(self, torch.softmax, x, keep, keeps_sign)
+
+
+class RegisteredTest(RegisteredSuite, TorchTest):
+    library, support, nn, Layer = fusedlayers_torch, support, nn, Layer
+
+    def stock(self):
+        return randomized(Layer()).to(DEVICE)
+
+    def inputs(self):
+        return {
+            "x": random_tensor(2, 9, WIDTH).requires_grad_(),
+            "keep": (torch.arange(9) < torch.tensor([[9], [4]])).to(DEVICE),
+        }
+
+
+class VisionLibrariesTest(TorchTest):
+    def timm_model(self, **options):
+        require("timm")
+        import timm
+
+        sizes = {
+            "img_size": 12,
+            "patch_size": 4,
+            "embed_dim": 32,
+            "depth": 2,
+            "num_heads": 2,
+            "num_classes": 5,
+        }
+        return randomized(timm.create_model("vit_tiny_patch16_224", **sizes, **options)).to(DEVICE)
+
+    def torchvision_model(self, **options):
+        require("torchvision")
+        from torchvision.models import VisionTransformer
+
+        return randomized(VisionTransformer(12, 4, 2, 2, 32, 40, num_classes=5, **options)).to(DEVICE)
+
+    def check(self, stock, dtype="float32", expected=("triton",) * 4, **inputs):
+        inputs["x"] = random_tensor(3, 3, 12, 12, dtype=dtype).requires_grad_()
+        stock = stock.to(getattr(torch, dtype))
+        with self.on_triton(list(expected)), poisoned_buffers():
+            ours = results(patched(stock), inputs)
+        sides = ours, results(stock, inputs), results(copy.deepcopy(stock).double(), in_float64(inputs))
+        assert_accurate(*map(with_qkv_biases_joined, sides), dtype)
+
+    @for_each(float32="float32", half=DTYPES[-1])
+    def test_timm_with_layer_scale_and_norms_on_q_and_k(self, dtype):
+        self.check(self.timm_model(init_values=0.1, qk_norm=True, act_layer="quick_gelu"), dtype)
+
+    def test_timm_with_a_mask(self):
+        self.check(
+            self.timm_model(qkv_bias=False),
+            attn_mask=torch.ones(10, 10, dtype=torch.bool, device=DEVICE).tril(),
+        )
+
+    def test_timm_parts_without_a_kernel_run_its_own_code(self):
+        self.check(self.timm_model(scale_mlp_norm=True), expected=["portable"] * 4)
+
+    def test_torchvision(self):
+        self.check(self.torchvision_model())
+
+    @for_each(timm="timm_model", torchvision="torchvision_model")
+    def test_dropout_acts_where_stock_has_it(self, builder):
+        stock = getattr(self, builder)()
+        for name, module in stock.named_modules():
+            if isinstance(module, nn.Dropout) and ("blocks.1" in name or "layer_1" in name):
+                with self.subTest(name), mock.patch.object(module, "p", 1.0), torch.no_grad():
+                    self.check(stock)
+
+    @for_each(timm="timm_model", torchvision="torchvision_model")
+    def test_inference_is_one_plan_until_it_is_unpatched(self, builder):
+        stock = getattr(self, builder)().eval()
+        fused = patched(stock)
+        with torch.no_grad(), self.on_triton(), mock.patch.object(bridge, "run", wraps=bridge.run) as run:
+            fused(random_tensor(1, 3, 12, 12))
+        self.assertEqual((run.call_count, unpatch_model(fused)), (1, 2))
+        self.assertEqual(list(map(type, fused.modules())), list(map(type, stock.modules())))
+
+    def test_scripting_says_what_to_do(self):
+        with self.assertRaisesRegex(RuntimeError, "unpatch_model first"):
+            torch.jit.script(patched(self.torchvision_model()))
+
+
+class OtherMasks(Layer):
+    """`quirk` is what it does with no mask, or with a boolean one."""
+
+    def __init__(self, quirk):
+        super().__init__()
+        self.quirk, self.path = quirk, UnscaledDropPath()
+
+    def forward(self, x, mask=None):
+        if mask is None:
+            return compute(self, torch.softmax, x, None, self.quirk != "no mask")
+        is_inverted = self.quirk == "boolean" and mask.dtype == torch.bool
+        keep = (mask if mask.dtype == torch.bool else mask == 0)[:, 0, 0]
+        return compute(self, torch.softmax, x, ~keep if is_inverted else keep, True)
+
+
+class UnscaledDropPath(nn.Module):
+    drop_prob = 0.0
+
+    def forward(self, x):
+        return x * (torch.rand(len(x), 1, 1) >= self.drop_prob)
+
+
+class ComparisonTest(TorchTest):
+    def register(self, calls, **changes):
+        self.enterContext(mock.patch.object(OWN_LAYERS, "registered", []))
+        register_family(entry(OtherMasks)._replace(calls=calls, **changes))
+
+    @for_each(no_mask=("no mask", "without a mask"), boolean=("boolean", "true where visible"))
+    def test_it_tries_every_kind_of_mask(self, case):
+        self.register(Calls("mask"))
+        self.assertRaisesRegex(FamilyMismatch, case[1], patch_model, OtherMasks(case[0]))
+
+    def test_a_layer_of_additive_masks_keeps_booleans_to_itself(self):
+        self.register(Calls("mask", "additive"))
+        fused, x = patched(OtherMasks("boolean").to(DEVICE)), random_tensor(1, 5, WIDTH)
+        report = explain(fused, x, torch.ones(1, 1, 1, 5, dtype=torch.bool, device=DEVICE))
+        self.assertRegex(report[0].reason, "mask must be floating point")
+
+    def test_a_drop_path_must_scale_what_it_keeps(self):
+        self.register(Calls("mask"), mlp=MLP._replace(branch=Branch(drop_path="path")))
+        layer, state = OtherMasks(""), torch.get_rng_state()
+        self.assertRaisesRegex(FamilyMismatch, "path does not drop whole sequences", patch_model, layer)
+        self.assertTrue(torch.equal(torch.get_rng_state(), state))
