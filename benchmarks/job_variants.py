@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from benchmarks.jobs import Batch, Batches, Job, stock_model
+from benchmarks.jobs import IGNORED, Batch, Batches, Job, stock_model
 from fusedlayers import trace
 from fusedlayers_torch import patch_model
 
@@ -29,10 +29,12 @@ class Options(NamedTuple):
 
 def _classify(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     out = model(**batch)
-    return out.loss, out.logits.detach()
+    return out.loss, (out.logits if batch["labels"].dim() == 1 else out.loss[None]).detach()
 
 
 def _embed(model: nn.Module, batch: Batch) -> Tensor:
+    if "attention_mask" not in batch:
+        return model(**batch).last_hidden_state.mean(1)
     mask = batch["attention_mask"][..., None]
     return (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
 
@@ -57,12 +59,13 @@ class JobVariant:
         self.batches = Batches(job, options.device, to_cap=variant == GRAPHED)
         self.forward: Callable = functools.partial(_classify if job.training else _embed, self.model)
         if job.training:
-            self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-5, fused=True)
+            trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+            self.optimizer = torch.optim.AdamW(trained, lr=2e-5, fused=True)
 
     def convert(self) -> None:
         """Turn the stock model into the variant."""
         if self.variant in OUR_VARIANTS:
-            patch_model(self.model, skip_padding=True)
+            patch_model(self.model, skip_padding=True, fused_loss=self.job.is_masked_lm)
         elif self.job.is_text and self.variant != GRAPHED:
             torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a plan for each new shape
         if self.variant not in (FUSED, EAGER):
@@ -117,12 +120,14 @@ class JobVariant:
             if self.job.training:
                 with torch.autocast(self.options.device, torch.bfloat16, autocast):
                     loss, out = _classify(model, piece)
-                (loss * len(out) / self.job.batch).backward()
+                share = (piece["labels"] != IGNORED).sum() / (batch["labels"] != IGNORED).sum()
+                (loss * share).backward()
+                out = out * share if self.job.is_masked_lm else out  # whose output is the loss
             else:
                 with torch.no_grad():
                     out = _embed(model, piece)
             outputs.append(out)
-        return _parts(model, torch.cat(outputs))
+        return _parts(model, torch.stack(outputs).sum(0) if self.job.is_masked_lm else torch.cat(outputs))
 
 
 def _errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:

@@ -67,6 +67,11 @@ class CheckTest(unittest.TestCase):
         with mock.patch.object(job_variants, "patch_model", lambda model, **_: spoil(model)):
             self.assertRaisesRegex(RuntimeError, message, run.convert_and_check)
 
+    @for_each(**{job.label.replace("-", "_"): job for job in jobs.JOBS if job.model or job.lora_rank})
+    def test_the_fused_variant_passes(self, job):
+        run = job_variants.JobVariant(job.tiny(), job_variants.FUSED, job_variants.Options("cpu"))
+        self.assertEqual(run.convert_and_check(), ["portable"])
+
     def test_a_wrong_output(self):
         self.assert_refused(jobs.MINILM, lambda model: model.encoder.layer.pop(0), "error in the output")
 
