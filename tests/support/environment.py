@@ -1,6 +1,7 @@
 """Finds out what can run here, and turns on Triton's interpreter where there is no GPU."""
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import re
@@ -8,6 +9,8 @@ import subprocess
 import sys
 import unittest
 from pathlib import Path
+
+import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -86,20 +89,28 @@ def prepare():
 
 
 def _speed_up_interpreter():
-    """Most of its time goes to overflow checks that it discards, and to patching `tl` at nested calls."""
+    """Much of its time goes to overflow checks that it discards, to patching `tl` again, and to types."""
     from triton.runtime import interpreter
 
-    builder = interpreter.interpreter_builder
+    builder, launch, patched = interpreter.interpreter_builder, interpreter.GridExecutor.__call__, set()
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    patch_builtin, launch, patched = interpreter._patch_builtin, interpreter.GridExecutor.__call__, set()
 
-    def patch_once_a_launch(namespace, *arguments):
-        if namespace not in patched:
-            patched.add(namespace)
-            patch_builtin(namespace, *arguments)
+    def once_a_launch(patch, key):
+        def patch_once(target, *arguments):
+            if key(target) not in patched:
+                patched.add(key(target))
+                return patch(target, *arguments)
+
+        return patch_once
 
     def launch_afresh(*arguments, **keywords):
         patched.clear()
         return launch(*arguments, **keywords)
 
-    interpreter._patch_builtin, interpreter.GridExecutor.__call__ = patch_once_a_launch, launch_afresh
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter._patch_builtin = once_a_launch(interpreter._patch_builtin, lambda namespace: namespace)
+    interpreter._patch_lang = once_a_launch(interpreter._patch_lang, lambda function: function.__module__)
+    numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (
+        np.dtype("uint64") if kind.scalar.is_ptr() else numpy_dtype(kind.scalar)
+    )
