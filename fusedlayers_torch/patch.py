@@ -15,9 +15,11 @@ from fusedlayers.ops.program import release_unused_plans
 from fusedlayers_torch import hf
 from fusedlayers_torch.encoder import FusedTransformerEncoder
 from fusedlayers_torch.encoder_layer import FusedTransformerEncoderLayer
+from fusedlayers_torch.image_patches import PatchConv2d, cuts_patches
 from fusedlayers_torch.own_layers import OWN_LAYERS, FusedSequential, verify
 
 _NESTED_FLAG = "_use_nested_tensor_before_patching"
+_SWAPPED = FusedTransformerEncoder, FusedTransformerEncoderLayer, FusedSequential, PatchConv2d
 
 
 def check_model(model: nn.Module) -> None:
@@ -99,6 +101,9 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False, fused_loss: boo
     # Nothing below can raise, so no model is left half patched.
     for module, kind in classes.items():
         module.__class__ = kind
+    if any(hf.is_fused_layer(module) or OWN_LAYERS.classes.holds(module) for module in modules):
+        for module in filter(cuts_patches, modules):
+            module.__class__ = PatchConv2d
     for module in modules:
         # The stack's nested route gives zeros at padded positions, and only in inference.
         is_stack = isinstance(module, nn.TransformerEncoder) and _holds_fused_layer(module)
@@ -121,7 +126,7 @@ def unpatch_model(model: nn.Module) -> int:
         if module.__dict__.pop(_NESTED_FLAG, False):
             module.__dict__["use_nested_tensor"] = True
         count += OWN_LAYERS.unpatch(module)
-        if type(module) in (FusedTransformerEncoder, FusedTransformerEncoderLayer, FusedSequential):
+        if type(module) in _SWAPPED:
             count += type(module) is FusedTransformerEncoderLayer
             module.__class__ = type(module).__mro__[1]
             module.__dict__.pop("skip_padding", None)
