@@ -22,6 +22,7 @@ from fusedlayers_torch.losses import linear_cross_entropy
 SUFFIX = "ForMaskedLM"
 FUSED_LOSS = "_fused_loss"  # an attribute of the model
 _IGNORED = -100
+_ROW_STEP = 256  # the loss is planned for each number of rows, so ignored rows are added to make it recur
 _GELU = "the exact GELU"
 
 
@@ -150,6 +151,9 @@ def loss_forward(stock: Any) -> Callable[..., Any]:
             rows, labels = rows.index_select(0, labelled), labels.index_select(0, labelled)
         for step in head.steps:
             rows = F.gelu(rows) if step == _GELU else descend(self, step)(rows)
+        if labelled is not None:
+            spare = -len(labels) % _ROW_STEP
+            rows, labels = F.pad(rows, (0, 0, 0, spare)), F.pad(labels, (0, spare), value=ignored)
         loss = linear_cross_entropy(
             rows,
             decoder.weight,
