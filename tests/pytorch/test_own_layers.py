@@ -97,6 +97,8 @@ class VisionLibrariesTest(TorchTest):
     def test_dropout_acts_where_stock_has_it(self, builder):
         stock = getattr(self, builder)()
         for name, module in stock.named_modules():
+            if hasattr(module, "fused_attn"):
+                module.fused_attn = False  # SDPA's kernels differ on a rate of 1
             if isinstance(module, nn.Dropout) and ("blocks.1" in name or "layer_1" in name):
                 with self.subTest(name), mock.patch.object(module, "p", 1.0), torch.no_grad():
                     self.check(stock)
