@@ -30,10 +30,8 @@ def on_device(host: Host, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-def backward(
-    tape: Tape, saved: Sequence[Tensor], grads: Sequence[Tensor], joins: bool
-) -> list[Tensor | None]:
-    return on_device(tape.program.host, run_backward, tape, [*saved, *map(_in_memory, grads)], joins)
+def backward(tape: Tape, saved: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    return on_device(tape.program.host, run_backward, tape, [*saved, *map(_in_memory, grads)], True)
 
 
 def _in_memory(grad: Tensor) -> Tensor:
@@ -71,7 +69,7 @@ class _Function(torch.autograd.Function):
         refuse_double_backward()
         # Compiled autograd must not trace into the plan.
         function = torch.compiler.disable(backward) if torch.compiler.is_compiling() else backward
-        return None, *function(ctx.tape, ctx.saved_tensors, grads, True)
+        return None, *function(ctx.tape, ctx.saved_tensors, grads)
 
 
 _apply = compat.fast_apply(_Function)

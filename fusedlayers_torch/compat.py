@@ -35,6 +35,7 @@ reinterpret = _private(
     "_C._dynamo.guards._reinterpret_tensor",
     lambda x, shape, strides, offset: x.detach().as_strided(shape, strides, x.storage_offset() + offset),
 )
+flatten = _private("_C._nn.flatten_dense_tensors", lambda parts: torch.cat([x.flatten() for x in parts]))
 current_gpu = _private("_C._cuda_getDevice", torch.cuda.current_device)
 current_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream

@@ -16,7 +16,7 @@ from fusedlayers.runtime.planner import Planner, Slot, Step, TensorCall
 from fusedlayers.runtime.sizes import Size, Sizes
 
 SHARES_MEMORY = True  # tests turn this off, so that a memory checker sees each buffer's bounds
-_MOST_JOINED_BYTES = 2**25  # a larger result, such as a vocabulary's gradient, must be free to go on its own
+MOST_JOINED_BYTES = 2**25  # a larger result, such as a vocabulary's gradient, must be free to go on its own
 
 
 class Bundle(NamedTuple):
@@ -99,7 +99,7 @@ def lay_out(
         if buffer not in placed and buffer not in own
     }
     allocated = list(own.values())
-    joined = [slot for slot in allocated if _is_fixed(slot) and planner.bytes(slot) <= _MOST_JOINED_BYTES]
+    joined = [slot for slot in allocated if _is_fixed(slot) and planner.bytes(slot) <= MOST_JOINED_BYTES]
     if joins and len(joined) > 1 and SHARES_MEMORY:
         whole, parts = bundle_of(planner, [slot.buffer for slot in joined])
         inside |= {buffer: (whole.buffer, at) for buffer, at in parts.items()}
