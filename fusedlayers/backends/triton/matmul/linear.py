@@ -25,6 +25,7 @@ from fusedlayers.runtime.sizes import example_of
 SMALL_PRODUCT = 2**31
 # Up to this many, a layer trains at the host's pace. On Hopper, BLAS saves 2% of the GPU's time.
 MEDIUM_PRODUCT = 2**35
+_GLUON_VERSIONS = (3, 6), (3, 8), (3, 9)
 _TINY_ROWS, _LARGE_WEIGHT = 256, 2**19
 _FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs
 
@@ -62,7 +63,7 @@ def _limits(*sides: int) -> _Limits:
 
 def _gluon_kernel() -> Kernel | None:
     """Gluon's interface is experimental, so it serves only the versions that it has been compiled with."""
-    if interpreter.ENABLED or tuple(map(int, triton.__version__.split(".")[:2])) not in ((3, 6), (3, 9)):
+    if interpreter.ENABLED or tuple(map(int, triton.__version__.split(".")[:2])) not in _GLUON_VERSIONS:
         return None
     from fusedlayers.backends.triton.matmul.product_hopper import hopper_product_kernel
 
