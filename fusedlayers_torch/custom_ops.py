@@ -90,12 +90,13 @@ def _forward_shapes(tensors: list[Tensor], text: str, needed: list[bool]) -> lis
 def _group(first_fixed: int, fixed: tuple[TensorLayout, ...], needed: tuple[bool, ...]) -> list[list[int]]:
     groups: dict[Any, list[int]] = {}
     for index in itertools.compress(range(len(needed)), needed):
-        joins = False
+        key: Any = index
         if index >= first_fixed:
             shape, dtype = fixed[index - first_fixed][:2]
             size = math.prod(shape) * dtype.itemsize
-            joins = 0 < size <= MOST_JOINED_BYTES and size % 16 == 0  # optimisers want aligned gradients
-        groups.setdefault(dtype if joins else index, []).append(index)
+            if 0 < size <= MOST_JOINED_BYTES and size % 16 == 0:  # optimisers want aligned gradients
+                key = dtype, len(shape) > 1
+        groups.setdefault(key, []).append(index)
     return list(groups.values())
 
 
@@ -103,6 +104,16 @@ def _groups(tensors: Sequence[Tensor], text: str, needed: list[bool]) -> list[li
     """The inputs whose gradients share each result of backward. A compiled graph spends time on each."""
     count = len(_decode(text).varying) or len(tensors)
     return _group(count, _fixed_layouts(tensors[count:]), tuple(needed))
+
+
+def _end_to_end(parts: list[Tensor]) -> Tensor:
+    """With no copy if they lie so at the start of their buffer, as a plan's matrices mostly do."""
+    first = parts[0]
+    *starts, end = itertools.accumulate([part.nbytes for part in parts], initial=first.data_ptr())
+    size, found = end - starts[0], list(map(Tensor.data_ptr, parts))
+    if first.storage_offset() or size > first.untyped_storage().nbytes() or starts != found:
+        return compat.flatten(parts)
+    return compat.reinterpret(first, (size // first.itemsize,), (1,), 0)
 
 
 @torch.library.custom_op("fusedlayers::run_backward", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
@@ -117,7 +128,7 @@ def _backward(
     groups = _group(len(varying), program.fixed, tuple(needed)) if varying else _groups(tensors, text, needed)
     for group in groups:
         if len(group) > 1:
-            results.append(compat.flatten([found[index] for index in group]))
+            results.append(_end_to_end([found[index] for index in group]))
             continue
         # A custom op's results may share no memory, but a gradient may be a part of a larger one,
         # and the terms of a sum have the same one.

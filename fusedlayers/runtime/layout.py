@@ -87,6 +87,7 @@ def lay_out(
     """A plan that takes a tensor for each of `given`. A `bundle` is among those, or among the results.
 
     If it `joins`, results of a fixed shape share one allocation, which costs the host less than many.
+    Its matrices come first, in the order of `results`, so that they can be handed on as one tensor.
     """
     inside = {buffer: (bundle.whole.buffer, at) for buffer, at in bundle.offsets.items()} if bundle else {}
     placed = {*inside, *(slot.buffer for slot in given)}
@@ -101,6 +102,8 @@ def lay_out(
     allocated = list(own.values())
     joined = [slot for slot in allocated if _is_fixed(slot) and planner.bytes(slot) <= MOST_JOINED_BYTES]
     if joins and len(joined) > 1 and SHARES_MEMORY:
+        matrices = {slot.buffer for slot in results if slot and len(slot.shape) > 1}
+        joined.sort(key=lambda slot: slot.buffer not in matrices)
         whole, parts = bundle_of(planner, [slot.buffer for slot in joined])
         inside |= {buffer: (whole.buffer, at) for buffer, at in parts.items()}
         allocated = [whole, *(slot for slot in allocated if slot.buffer not in parts)]

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fusedlayers import trace, use_backend
+from fusedlayers_torch import compat
 from fusedlayers_torch.host import TorchHost
 from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
@@ -118,6 +119,17 @@ class CompileTest(TorchTest):
             inputs = layer_inputs(SMALL._replace(batch=batch, length=length, padding="holes"))
             with torch.compiler.set_stance(stance), mode():
                 self.assert_matches_stock(zeroing_padding(stock), inputs, fused=fused, call=compiled)
+
+    @for_each(adjacent=(32, {1}), with_gaps=(20, {1, 2}))
+    def test_weights_gradients_are_copied_only_to_close_gaps(self, variant):
+        width, copied_ranks = variant
+        case = SMALL._replace(heads=1, head_size=width)
+        stock = stock_layer(case)
+        fused = patched(stock)
+        compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+        with mock.patch.object(compat, "flatten", wraps=compat.flatten) as flatten:
+            self.assert_matches_stock(stock, layer_inputs(case), fused=fused, call=compiled)
+        self.assertEqual({call.args[0][0].dim() for call in flatten.call_args_list}, copied_ranks)
 
     @thorough
     def test_checkpointing_inside_the_graph_replays_dropout(self):
