@@ -22,7 +22,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     for axes, title in zip(panels, filter(groups.get, groups), strict=True):
         names, (speeds, peers) = list(groups[title]), zip(*groups[title].values(), strict=True)
         labels = [f"{name} (vs {peer})" for name, peer in zip(names, peers, strict=True)]
-        colours = ["#2a6fb0" if "training" in name or "tuning" in name else "#e08a1e" for name in names]
+        colours = ["#e08a1e" if "inference" in name or "embedding" in name else "#2a6fb0" for name in names]
         axes.bar_label(axes.barh(labels, speeds, color=colours), fmt="%.2fx", padding=3)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.invert_yaxis()

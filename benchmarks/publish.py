@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chart, report
+from benchmarks import chart, job_report, report
 
 _ROOT = Path(__file__).resolve().parents[1]
 _TABLES = re.compile(r"(?<=<!-- results -->\n).*?(?=<!-- end of results -->)", re.DOTALL)
@@ -24,6 +24,15 @@ def joined(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def blocks(results: dict[str, Any]) -> dict[str, list[str]]:
+    """For each page, the text of its marked blocks: the jobs', and then the layers' and ops'."""
+    parts = [results | {"cells": []}, results | {"models": {}}]
+    return {
+        "README.md": list(map(report.headline, parts)),
+        "docs/benchmarks.md": ["\n\n".join(job_report.tables(results)), report.tables(parts[1])],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.publish", description=__doc__)
     folder = _ROOT / "benchmarks/results"
@@ -35,12 +44,9 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    for page, tables in (
-        ("README.md", report.headline(results)),
-        ("docs/benchmarks.md", report.tables(results)),
-    ):
-        before, after = _TABLES.split((_ROOT / page).read_text())
-        (_ROOT / page).write_text(f"{before}\n{tables}\n\n{after}")
+    for page, (jobs, cells) in blocks(results).items():
+        before, between, after = _TABLES.split((_ROOT / page).read_text())
+        (_ROOT / page).write_text(f"{before}\n{jobs}\n\n{between}\n{cells}\n\n{after}")
     chart.draw_chart(results, folder / "chart.png")
 
 

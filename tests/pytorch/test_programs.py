@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import chart, measure, op_workloads, report, sweep, timing, workloads
+from benchmarks import chart, measure, op_workloads, publish, report, sweep, timing, workloads
 from fusedlayers import dispatch
 from fusedlayers.adapter.self_check import Size
 from fusedlayers.runtime.host import Chip
@@ -106,7 +106,9 @@ class BenchmarkTest(unittest.TestCase):
 
     def test_the_docs_show_the_recorded_results(self):
         results = json.loads((ROOT / "benchmarks/results/results.json").read_text())
-        self.assertIn(report.tables(results), (ROOT / "docs/benchmarks.md").read_text())
+        for page, blocks in publish.blocks(results).items():
+            for block in blocks:
+                self.assertIn(block, (ROOT / page).read_text())
         if installed("matplotlib"):
             with tempfile.TemporaryDirectory() as folder:
                 chart.draw_chart(results, Path(folder, "chart.png"))
