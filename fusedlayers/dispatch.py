@@ -110,6 +110,11 @@ def load_backend(name: str) -> Any:
     return importlib.import_module(f"fusedlayers.backends.{name}.backend")
 
 
+def fp8_refusal(chip: Chip) -> str | None:
+    """Why a chip that runs the Triton kernels cannot run those for FP8, if it cannot."""
+    return load_backend("triton").fp8_refusal(chip)
+
+
 Limits = tuple[tuple[str, str | None], ...]
 
 

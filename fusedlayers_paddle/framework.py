@@ -81,6 +81,12 @@ class PaddleFramework(Framework):
     def record(self, op: str, backend: str, reason: str, x: Any = None) -> None:
         fallbacks.record(Call(op, backend, reason), is_on_gpu(x))
 
+    def warn_once(self, message: str) -> None:
+        fallbacks.warn_once(message)
+
+    def fp8_refusal(self, x: Tensor) -> str | None:
+        return dispatch.fp8_refusal(self.host(x).chip)
+
     def run(
         self,
         request: Request,

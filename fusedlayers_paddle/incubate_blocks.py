@@ -113,9 +113,9 @@ def _mlp_branch(layer: Any, x: Tensor) -> Tensor:
     return F.dropout(out, layer._dropout_rate, training=layer.training)
 
 
-def run_parts(parts: Sequence[Part], x: Tensor, name: str, batch: Batch) -> Tensor:
+def run_parts(parts: Sequence[Part], x: Tensor, name: str, batch: Batch, fp8: bool = False) -> Tensor:
     """`parts` are a layer's attention, its MLP, or both. `x` is [batch, length, width]."""
-    stack = Stack(tuple((0, part.block) for part in parts))
+    stack = Stack(tuple((0, part.block) for part in parts), None, (0,) if fp8 else ())
     parameters = {key: tensor for part in parts for key, tensor in part.parameters.items()}
 
     def find_job() -> Any:

@@ -10,6 +10,7 @@ from fusedlayers.adapter.modules import warn_if_partly_fused
 from fusedlayers.adapter.own_layers import SKIP_PADDING, check_family
 from fusedlayers.encoder.batch import check_skip_padding
 from fusedlayers.encoder.families import Family
+from fusedlayers.encoder.fp8 import check_fp8, set_fp8
 from fusedlayers.encoder.prepare import forget_routes
 from fusedlayers.ops.program import release_unused_plans
 from fusedlayers_paddle import uie
@@ -55,14 +56,16 @@ def register_family(family: Family) -> None:
     OWN_LAYERS.register(family._replace(classes=(*family.classes, nn.Sequential)))
 
 
-def patch_model(model: nn.Layer, *, skip_padding: bool = False) -> int:
+def patch_model(model: nn.Layer, *, skip_padding: bool = False, fp8: bool = False) -> int:
     """Turn each stock encoder layer in `model` into a fused one, and return how many were turned.
 
     Layers, parameters and hooks stay the same objects, under the same keys. Patch before `to_static`.
-    With `skip_padding`, padded tokens cost nothing and come out as zeros.
+    With `skip_padding`, padded tokens cost nothing and come out as zeros. With `fp8`, the layers' products
+    take E4M3 operands when gradients are off, which is faster and less exact: see docs/fp8.md.
     """
     check_model(model)
     check_skip_padding(skip_padding)
+    check_fp8(fp8)
     everything = model.sublayers(True)
     layers = [layer for layer in everything if _is_stock(layer, *_LAYERS)]
     stacks = [
@@ -92,6 +95,7 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False) -> int:
     for head in heads:
         uie.set_padding_hook(head, skip_padding)
     for layer in everything:
+        set_fp8(layer, fp8 and _is_or_will_be_fused(layer))
         if isinstance(layer, _FUSED):
             layer.skip_padding = skip_padding
         elif OWN_LAYERS.classes.holds(layer):
@@ -106,6 +110,7 @@ def unpatch_model(model: nn.Layer) -> int:
     count = 0
     for layer in model.sublayers(True):
         forget_routes(layer)
+        set_fp8(layer, False)
         count += "forward" not in vars(layer) and OWN_LAYERS.unpatch(layer)
         if type(layer) in _FUSED:
             layer.skip_padding = False

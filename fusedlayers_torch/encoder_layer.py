@@ -10,6 +10,7 @@ from fusedlayers.adapter.modules import copy_sharing_tensors
 from fusedlayers.encoder.batch import Batch, check_skip_padding
 from fusedlayers.encoder.description import ATTENTION, MLP
 from fusedlayers.encoder.families import Attention, Family, Mlp
+from fusedlayers.encoder.fp8 import set_fp8
 from fusedlayers.encoder.prepare import ROUTES, Source, prepare
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.encoder.route import Style
@@ -143,6 +144,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         """A new stock layer that shares this layer's parameters."""
         stock = _recast(self, _Stock)
         stock.__dict__.pop("skip_padding", None)
+        set_fp8(stock, False)
         return stock
 
     def __prepare_scriptable__(self) -> Self:

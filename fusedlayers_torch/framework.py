@@ -34,6 +34,16 @@ def _record(op: str, backend: str, reason: str, is_on_gpu: bool) -> None:
     fallbacks.record(Call(op, backend, reason), is_on_gpu)
 
 
+@compat.run_while_compiling
+def _warn_once(message: str) -> None:
+    fallbacks.warn_once(message)
+
+
+@compat.run_while_compiling
+def _fp8_refusal(device: torch.device) -> str | None:
+    return dispatch.fp8_refusal(host_for(device).chip)
+
+
 def is_on_gpu(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_cuda
 
@@ -57,6 +67,12 @@ class TorchFramework(Framework):
 
     def record(self, op: str, backend: str, reason: str, x: Any = None) -> None:
         _record(op, backend, reason, is_on_gpu(x))
+
+    def warn_once(self, message: str) -> None:
+        _warn_once(message)
+
+    def fp8_refusal(self, x: Tensor) -> str | None:
+        return _fp8_refusal(x.device)
 
     def run(
         self,

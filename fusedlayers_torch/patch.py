@@ -9,6 +9,7 @@ from fusedlayers.adapter.modules import warn_if_partly_fused
 from fusedlayers.adapter.own_layers import SKIP_PADDING, check_family
 from fusedlayers.encoder.batch import check_skip_padding
 from fusedlayers.encoder.families import Family
+from fusedlayers.encoder.fp8 import check_fp8, set_fp8
 from fusedlayers.encoder.modules import full_name
 from fusedlayers.encoder.prepare import forget_routes
 from fusedlayers.ops.program import release_unused_plans
@@ -62,15 +63,19 @@ def _fused_classes(model: nn.Module) -> dict[nn.Module, type]:
     return classes | own
 
 
-def patch_model(model: nn.Module, *, skip_padding: bool = False, fused_loss: bool = False) -> int:
+def patch_model(
+    model: nn.Module, *, skip_padding: bool = False, fused_loss: bool = False, fp8: bool = False
+) -> int:
     """Turn each supported encoder layer in `model` into a fused one, and return how many were turned.
 
     Only classes change: modules, parameters and hooks stay the same objects. Patch before FSDP wrapping.
     With `skip_padding`, padded tokens cost nothing and come out as zeros. With `fused_loss`, a masked
-    language model's training calls with labels return the loss and no logits.
+    language model's training calls with labels return the loss and no logits. With `fp8`, the layers'
+    products take E4M3 operands when gradients are off, which is faster and less exact: see docs/fp8.md.
     """
     check_model(model)
     check_skip_padding(skip_padding)
+    check_fp8(fp8)
     if not isinstance(fused_loss, bool):
         raise TypeError(f"fused_loss must be a bool, not {fused_loss!r}")
     modules, classes = list(model.modules()), _fused_classes(model)
@@ -100,6 +105,7 @@ def patch_model(model: nn.Module, *, skip_padding: bool = False, fused_loss: boo
     for module, kind in classes.items():
         module.__class__ = kind
     for module in modules:
+        set_fp8(module, fp8 and is_fused_layer(module))
         # The stack's nested route gives zeros at padded positions, and only in inference.
         is_stack = isinstance(module, nn.TransformerEncoder) and _holds_fused_layer(module)
         if is_stack and getattr(module, "use_nested_tensor", False):
@@ -118,6 +124,7 @@ def unpatch_model(model: nn.Module) -> int:
     count = hf.unpatch(model)
     for module in model.modules():
         forget_routes(module)
+        set_fp8(module, False)
         if module.__dict__.pop(_NESTED_FLAG, False):
             module.__dict__["use_nested_tensor"] = True
         count += OWN_LAYERS.unpatch(module)

@@ -39,6 +39,14 @@ class Framework(ABC):
         """`fallbacks.record`, for a call on `x`. Compiled code notes a call once, as it compiles."""
 
     @abstractmethod
+    def warn_once(self, message: str) -> None:
+        """`fallbacks.warn_once`. Compiled code warns as it compiles."""
+
+    @abstractmethod
+    def fp8_refusal(self, x: Tensor) -> str | None:
+        """`dispatch.fp8_refusal`, for the device of `x`."""
+
+    @abstractmethod
     def run(
         self,
         request: Request,

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fusedlayers.backends.protocols.ada_norm import AdaNormKernels
     from fusedlayers.backends.protocols.attention import AttentionKernels
     from fusedlayers.backends.protocols.common import Backend
+    from fusedlayers.backends.protocols.fp8 import Fp8Kernels
     from fusedlayers.backends.protocols.loss import LossKernels
     from fusedlayers.backends.protocols.low_rank import LowRankKernels
     from fusedlayers.backends.protocols.matmul import MatmulKernels
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
         _TileLang,
         AttentionKernels,
         BlockNormKernels,
+        Fp8Kernels,
         LossKernels,
         LowRankKernels,
         MatmulKernels,

@@ -70,6 +70,7 @@ class AttentionBlock(NamedTuple):
     sequence_first: bool = False  # it expects [length, batch, width]
     head_norms: tuple[Norm, ...] = ()  # none, or over each head of Q and of K, before any rotation
     tail: Tail = Tail()
+    fp8: bool = False  # its products take E4M3 operands; only a route sets this
 
 
 class MlpBlock(NamedTuple):
@@ -83,6 +84,7 @@ class MlpBlock(NamedTuple):
     gated: bool = False
     gate_first: bool = False
     tail: Tail = Tail()
+    fp8: bool = False
 
 
 Block = AttentionBlock | MlpBlock
@@ -112,6 +114,7 @@ class Embeddings(NamedTuple):
 class Stack(NamedTuple):
     blocks: tuple[tuple[int, Block | Original], ...]  # each with the index of its layer
     embeddings: Embeddings | None = None
+    fp8_layers: tuple[int, ...] = ()  # those that ask for FP8
 
 
 class Precision(NamedTuple):

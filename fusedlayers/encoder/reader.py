@@ -21,6 +21,7 @@ from fusedlayers.encoder.description import (
 )
 from fusedlayers.encoder.families import Attention, Family, Mlp, ModuleKinds
 from fusedlayers.encoder.finder import Finder
+from fusedlayers.encoder.fp8 import FP8_FLAG
 from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.watch import Look
 from fusedlayers.runtime.host import Tensor
@@ -106,10 +107,11 @@ class Reader(Modules):
         self.embeddings: Embeddings | None = None
         self.parameters: dict[str, Tensor] = {}
         self._layer_count = 0
+        self._fp8_layers: list[int] = []
 
     @property
     def stack(self) -> Stack:
-        return Stack(tuple(self.blocks), self.embeddings)
+        return Stack(tuple(self.blocks), self.embeddings, tuple(self._fp8_layers))
 
     def _take(self, finder: Finder, part: Block | Embeddings) -> None:
         for name in parameter_names(part):
@@ -126,6 +128,8 @@ class Reader(Modules):
         if not self.keeps_method(stock, "forward", stock):
             self.blocks.append((index, Original(LAYER, f"{stock.__name__}.forward is replaced")))
             return
+        if self.look.own(layer, FP8_FLAG):
+            self._fp8_layers.append(index)
         setting = family.norm_first
         norm_first = bool(self.setting(layer, setting) if isinstance(setting, str) else setting)
         for kind, entry in ((ATTENTION, family.attention), (MLP, family.mlp)):

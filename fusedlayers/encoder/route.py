@@ -22,6 +22,7 @@ from fusedlayers.encoder.description import (
     parameter_names,
     vector_names,
 )
+from fusedlayers.encoder.fp8 import choose_fp8
 from fusedlayers.ops.encoder.segment import Segment, SegmentOp
 from fusedlayers.ops.op import MAX_ROWS
 from fusedlayers.ops.program import Program, Request
@@ -147,6 +148,8 @@ def find_route(
         )
         if call.backend != PORTABLE:
             checks.check_block(block, parameters, checks.sides(block.projections[0], parameters)[0])
+        if layer in stack.fp8_layers:
+            block, call = choose_fp8(framework, block, call, parameters, like, conditions)
         parts.append(Part(layer, block, call))
 
     parts = _with_whole_fallbacks(parts) if style.whole_layers else parts

@@ -30,7 +30,7 @@ def plan_layer(rows, width, total_dtype="bfloat16"):
     plan = mock.Mock(chip=HOPPER, float32="float32", empty=lambda shape, dtype: Slot(1, shape, dtype))
     x, activation = matrix(rows.total, width), Activation("gelu", False, NO_DROPOUT)
     plan.matmul.return_value = x
-    with mock.patch.object(Kernel, "launch"), mock.patch.object(linear, "_gluon_kernel", mock.Mock):
+    with mock.patch.object(Kernel, "launch"), mock.patch.object(linear, "gluon_kernel", mock.Mock):
         for columns in (width, 3 * width, 4 * width):
             weight, wide = matrix(columns, width), matrix(rows.total, columns)
             kernels.linear(plan, rows, x, weight, True)

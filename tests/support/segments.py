@@ -61,6 +61,8 @@ class SegmentCase(NamedTuple):
     mlp: bool = True
     extras: bool = False  # norms on Q and K, a learned bias, a second norm, LayerScale, drop-path, quick GELU
     lora_rank: int = 0
+    fp8: bool = False
+    layers: int = 1
 
 
 def _description(case, parameter):
@@ -94,6 +96,7 @@ def _description(case, parameter):
         blocks[0] = blocks[0]._replace(head_norms=head_norms, tail=Tail(norm()))
         tail = Tail(None, parameter(width), case.dropout, clamps=True)
         blocks[1] = blocks[1]._replace(activation="quick_gelu", gate_first=True, tail=tail)
+    blocks = [block._replace(fp8=case.fp8) for block in blocks] * case.layers
     embeddings = None
     if case.embeddings:
         sizes = {"input_ids": 30522, "position_ids": 512, "token_type_ids": 2}

@@ -5,6 +5,9 @@ from fusedlayers.backends.triton.attention.backward import attention_backward
 from fusedlayers.backends.triton.attention.forward import attention_forward
 from fusedlayers.backends.triton.attention.masks import mask_gradient, scan_key_mask
 from fusedlayers.backends.triton.attention.rotary import rotate
+from fusedlayers.backends.triton.fp8.activation import activation_to_fp8
+from fusedlayers.backends.triton.fp8.linear import fp8_activated_linear, fp8_linear, fp8_refusal
+from fusedlayers.backends.triton.fp8.weights import weights_to_fp8
 from fusedlayers.backends.triton.loss.chunks import (
     add_column_sums_of_chunk,
     add_product_over_chunk,
@@ -37,7 +40,7 @@ from fusedlayers.backends.triton.mhc.weights import mixing_weights, mixing_weigh
 from fusedlayers.backends.triton.norm.ada_norm import ada_norm_backward, ada_norm_forward
 from fusedlayers.backends.triton.norm.drop_path import drop_path_scales
 from fusedlayers.backends.triton.norm.heads import head_norm_backward, head_norm_forward
-from fusedlayers.backends.triton.norm.residual import norm_backward, norm_forward
+from fusedlayers.backends.triton.norm.residual import norm_backward, norm_forward, norm_to_fp8
 from fusedlayers.backends.triton.sums import finish_sums, sum_partials
 from fusedlayers.backends.triton.tokens.embed_backward import embed_backward
 from fusedlayers.backends.triton.tokens.embed_forward import embed_forward
@@ -50,6 +53,7 @@ __all__ = [
     "activated_linear_backward",
     "activation_backward",
     "activation_forward",
+    "activation_to_fp8",
     "ada_norm_backward",
     "ada_norm_forward",
     "add_column_sums_of_chunk",
@@ -68,6 +72,9 @@ __all__ = [
     "factor_gradient",
     "finish_sums",
     "float16_unit",
+    "fp8_activated_linear",
+    "fp8_linear",
+    "fp8_refusal",
     "gather_chunk",
     "head_norm_backward",
     "head_norm_forward",
@@ -82,6 +89,7 @@ __all__ = [
     "mixing_weights_gradient",
     "norm_backward",
     "norm_forward",
+    "norm_to_fp8",
     "pack_tokens",
     "phi_gradient",
     "project_streams",
@@ -97,6 +105,7 @@ __all__ = [
     "to_low_rank",
     "unpack_tokens",
     "weight_gradient",
+    "weights_to_fp8",
 ]
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from fusedlayers.runtime.host import ITEM_SIZES
+
 # TRITON_INTERPRET counts only if it was set when Triton defined its own library functions.
 ENABLED = not isinstance(tl.cdiv, triton.JITFunction)
 
@@ -17,7 +19,7 @@ _one_at_a_time = threading.Lock()  # the interpreter keeps the running program's
 class _DTypeName(str):
     @property
     def itemsize(self) -> int:
-        return 2 if self == "bfloat16" else np.dtype(str(self)).itemsize
+        return ITEM_SIZES.get(self, 1)
 
 
 class Buffer:
@@ -56,5 +58,40 @@ def _allow_run_time_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
+def _e4m3_values() -> Any:
+    """The value of each of the 256 codes."""
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    positive = np.where(exponent > 0, (8 + fraction) * 2.0 ** (exponent - 10), fraction * 2.0**-9)
+    positive[-1] = np.nan
+    return np.concatenate([positive, -positive]).astype(np.float32)
+
+
+def _e4m3_codes(x: Any) -> Any:
+    """As a GPU rounds: to the nearest, ties to even, and to 448 from above."""
+    size = np.minimum(np.abs(x.astype(np.float32)), 448)
+    exponent = np.frexp(np.maximum(size, 2.0**-6))[1]
+    codes = np.where(np.isnan(size), 127, np.rint(np.ldexp(size, 4 - exponent)) + 8 * (exponent + 5))
+    return (codes + 128 * np.signbit(x)).astype(np.uint8)
+
+
+def _convert_e4m3_exactly() -> None:
+    """The interpreter's own conversion drops the carry when it rounds up, and reads NaN as 480."""
+    from triton.runtime import interpreter
+
+    convert, values = interpreter._convert_float, _e4m3_values()
+    floats = {tl.float32.name: np.float32, tl.float16.name: np.float16}
+
+    def convert_exactly(data: Any, source: Any, target: Any, *rest: Any, **options: Any) -> Any:
+        if source.scalar.name in floats and target.scalar.is_fp8e4nv():
+            return _e4m3_codes(data)
+        if source.scalar.is_fp8e4nv() and target.scalar.name in floats:
+            return values.astype(floats[target.scalar.name])[data.view(np.uint8)]
+        return convert(data, source, target, *rest, **options)
+
+    interpreter._convert_float = convert_exactly
+
+
+if ENABLED:
+    _convert_e4m3_exactly()
 if ENABLED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
     _allow_run_time_loop_bounds()

@@ -10,7 +10,7 @@ A kernel's parameters come in this order: tensors (or None), annotated scalars, 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
 import triton
@@ -21,13 +21,14 @@ from triton.compiler import ASTSource
 from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.compiling import Compilation
 from fusedlayers.backends.triton.steps import CONSTANTS, Launch, compiled_step, interpreted_step
-from fusedlayers.runtime.host import Chip
+from fusedlayers.runtime.host import FP8, Chip
 from fusedlayers.runtime.planner import Planner, Slot
 
 _TRITON_TYPES = {
     "float32": "fp32",
     "float16": "fp16",
     "bfloat16": "bf16",
+    FP8: "fp8e4nv",
     "int32": "i32",
     "int64": "i64",
     "bool": "u8",
@@ -46,10 +47,11 @@ class Spec:
 
 
 class _Constants:
-    """A spec as the compiler needs it, with each field a `tl.constexpr`."""
+    """A spec as the compiler needs it, with each field a `tl.constexpr`. A field may be a dataclass too."""
 
-    def __init__(self, spec: Spec) -> None:
-        vars(self).update({name: tl.constexpr(value) for name, value in vars(spec).items()})
+    def __init__(self, spec: Any) -> None:
+        for name, value in vars(spec).items():
+            vars(self)[name] = tl.constexpr(_Constants(value) if is_dataclass(value) else value)
         self._text = repr(spec)
 
     def __repr__(self) -> str:

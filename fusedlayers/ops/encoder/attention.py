@@ -10,8 +10,11 @@ from fusedlayers.backends.protocols.attention import (
     Sequences,
     softmax_stats_shape,
 )
+from fusedlayers.backends.protocols.fp8 import Fp8Rows
 from fusedlayers.encoder.description import AttentionBlock
 from fusedlayers.ops.encoder.block import InnerGrads, PlannedBlock
+from fusedlayers.ops.encoder.fp8 import Fp8Products
+from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Slot
 
 MASKS = ("key_mask", "mask")
@@ -49,9 +52,15 @@ class PlannedAttention(PlannedBlock):
         return context.key_biases.get(only_mask)
 
     def inner_forward(self, operand: Slot, keep: bool) -> Slot:
+        return self._attend(self.first.forward(operand, with_bias=True), self.compute, keep)
+
+    def inner_fp8(self, products: Fp8Products) -> Fp8Rows:
+        return products.attended(self._attend(products.project(), products.attended_dtype, False))
+
+    def _attend(self, projected: Slot, dtype: DType, keep: bool) -> Slot:
         context, layout = self.context, self.block.heads
         kernels, plan, sequences = context.kernels, context.plan, context.sequences
-        self.projected = self.first.forward(operand, with_bias=True)
+        self.projected = projected
         self.qkv, self.head_norms = (
             self._heads(self.projected),
             list(map(context.norm, self.block.head_norms)),
@@ -66,7 +75,7 @@ class PlannedAttention(PlannedBlock):
         mask = context.inputs.get("mask") or context.inputs.get(own_input(BIAS, self.index))
         key_bias = self._key_bias(mask)
         self.attention = Attention(sequences, layout, context.causal, self.inner_dropout, mask, key_bias)
-        self.attended = plan.empty((context.rows.total, layout.query_heads * layout.head_size), self.compute)
+        self.attended = plan.empty((context.rows.total, layout.query_heads * layout.head_size), dtype)
         stats_shape = softmax_stats_shape(sequences, layout, bool(key_bias or mask))
         self.softmax_stats = plan.empty(stats_shape, plan.float32) if keep else None
         kernels.attention_forward(plan, self.qkv, self.attention, self.attended, self.softmax_stats)

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT
+from fusedlayers.backends.protocols.fp8 import Fp8Rows
 from fusedlayers.backends.protocols.norm import BranchScales, Residual
 from fusedlayers.encoder.description import Block, Norm
 from fusedlayers.ops.encoder.context import Context
+from fusedlayers.ops.encoder.fp8 import Fp8Products
 from fusedlayers.ops.encoder.projection import Product
 from fusedlayers.ops.op import norm_input_dtype
 from fusedlayers.runtime.planner import Slot
@@ -18,6 +20,7 @@ class Hidden(NamedTuple):
 
     values: Slot
     operand: Slot | None = None  # a copy for the next block's first product
+    fp8: Fp8Rows | None = None  # in its place, if that block runs in FP8
 
 
 class InnerGrads(NamedTuple):
@@ -29,7 +32,7 @@ class InnerGrads(NamedTuple):
 def outputs_for_next(context: Context, like: Slot, following: Block | None) -> Hidden:
     """Under autocast a norm writes its result twice, which saves the next block a cast."""
     dtype = context.plan.dtypes.get(context.precision.products, like.dtype)
-    needs_cast = following is not None and not following.norm_first and dtype != like.dtype
+    needs_cast = following is not None and not (following.norm_first or following.fp8) and dtype != like.dtype
     return Hidden(like, context.plan.empty(like.shape, dtype) if needs_cast else None)
 
 
@@ -49,6 +52,10 @@ class PlannedBlock(ABC):
         """From the first product's operand to the last one's."""
 
     @abstractmethod
+    def inner_fp8(self, products: Fp8Products) -> Fp8Rows:
+        """The last product's operand."""
+
+    @abstractmethod
     def inner_backward(self, grad_branch: Slot) -> InnerGrads: ...
 
     def forward(self, states: Hidden, keep: bool, following: Block | None) -> Hidden:
@@ -56,28 +63,20 @@ class PlannedBlock(ABC):
         kernels, plan, rows = context.kernels, context.plan, context.rows
         name = plan.host.dtype_names[x.dtype]
         self.x, self.width, self.compute = x, x.shape[-1], plan.dtypes[context.precision.products or name]
-        planes = itertools.count(2)  # after those of the branch's dropout and of drop-path
-        self.first = Product(context, block.projections, self.compute, self.dropout.site, planes)
-        self.last = Product(context, [block.out], self.compute, self.dropout.site, planes)
         self.stats = plan.empty((rows.total, 2), plan.float32) if keep and self.norm else None
-        if block.norm_first:
-            self.operand = plan.empty((rows.total, self.width), self.compute)
-            kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)
-        elif states.operand or x.dtype == self.compute:
-            self.operand = states.operand or x
-        else:
-            self.operand = kernels.cast_rows(plan, rows, x, self.compute)
-
-        branch, bias = self._branch(self.inner_forward(self.operand, keep), keep)
+        self.projected_out, bias = self._fp8_products(states) if block.fp8 else self._products(states, keep)
+        branch = self._tail(keep)
         result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
         if self.scales.columns and self.scales.columns.dtype != result:
             result = plan.float32
-        out, second = outputs_for_next(context, plan.empty(x.shape, result), following)
+        out, second, _ = outputs_for_next(context, plan.empty(x.shape, result), following)
         clamps = block.tail.clamps and result == plan.dtypes["float16"]
         residual = Residual(x, bias, self.dropout, self.scales, clamps)
         self.summed = None
         if block.norm_first:
             kernels.norm_forward(plan, rows, branch, out, None, residual, second_out=second)
+        elif following and following.fp8 and not following.norm_first:
+            return Hidden(out, fp8=kernels.norm_to_fp8(plan, rows, branch, self.norm, residual, out))
         else:
             kept_as = norm_input_dtype(plan, self.width, result)
             self.summed = plan.empty((rows.total, self.width), kept_as) if keep else None
@@ -94,14 +93,37 @@ class PlannedBlock(ABC):
             )
         return Hidden(out, second)
 
-    def _branch(self, hidden: Slot, keep: bool) -> tuple[Slot, Slot | None]:
-        """What the residual kernel takes, and the bias that it still has to add."""
+    def _products(self, states: Hidden, keep: bool) -> tuple[Slot, Slot | None]:
+        """The last product's result, and the bias that the residual kernel still has to add."""
+        context, block, x = self.context, self.block, states.values
+        kernels, plan, rows = context.kernels, context.plan, context.rows
+        planes = itertools.count(2)  # after those of the branch's dropout and of drop-path
+        self.first = Product(context, block.projections, self.compute, self.dropout.site, planes)
+        self.last = Product(context, [block.out], self.compute, self.dropout.site, planes)
+        if block.norm_first:
+            self.operand = plan.empty((rows.total, self.width), self.compute)
+            kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)
+        elif states.operand or x.dtype == self.compute:
+            self.operand = states.operand or x
+        else:
+            self.operand = kernels.cast_rows(plan, rows, x, self.compute)
+        adds_bias = bool(block.tail.norm or block.tail.scale)  # backward reads the branch with its bias
+        projected = self.last.forward(self.inner_forward(self.operand, keep), adds_bias)
+        return projected, None if adds_bias else self.last.bias
+
+    def _fp8_products(self, states: Hidden) -> tuple[Slot, None]:
+        context, norm = self.context, self.norm if self.block.norm_first else None
+        operand = states.fp8 or context.kernels.norm_to_fp8(context.plan, context.rows, states.values, norm)
+        products = Fp8Products(context, self.block, operand, self.compute)
+        return products.branch(self.inner_fp8(products)), None
+
+    def _tail(self, keep: bool) -> Slot:
+        """What the residual kernel takes."""
         context, plan, tail = self.context, self.context.plan, self.block.tail
         dropped = context.dropout(tail.drop_path, self.dropout.site)
         paths = context.kernels.drop_path_scales(plan, context.sequences, dropped) if dropped.rate else None
         self.scales = BranchScales(context.slot(tail.scale), paths)
-        adds_bias = bool(tail.norm or tail.scale)  # backward reads the branch with its bias
-        self.branch = self.projected_out = self.last.forward(hidden, adds_bias)
+        self.branch = self.projected_out
         if tail.norm:
             self.branch = plan.empty(self.branch.shape, self.compute)
             self.branch_stats = plan.empty((context.rows.total, 2), plan.float32) if keep else None
@@ -113,7 +135,7 @@ class PlannedBlock(ABC):
                 context.norm(tail.norm),
                 stats=self.branch_stats,
             )
-        return self.branch, None if adds_bias else self.last.bias
+        return self.branch
 
     def _operand_again(self) -> Slot:
         context, source = self.context, self.recomputes_from

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from fusedlayers.backends.protocols.attention import AttentionKernels, KeyBias, Sequences
 from fusedlayers.backends.protocols.common import Dropout
+from fusedlayers.backends.protocols.fp8 import Fp8Kernels
 from fusedlayers.backends.protocols.low_rank import LowRankKernels
 from fusedlayers.backends.protocols.matmul import MatmulKernels
 from fusedlayers.backends.protocols.norm import BlockNormKernels, NormWeights
@@ -14,7 +15,7 @@ from fusedlayers.runtime.planner import Planner, Slot
 
 
 class EncoderKernels(
-    AttentionKernels, BlockNormKernels, LowRankKernels, MatmulKernels, TokenKernels, Protocol
+    AttentionKernels, BlockNormKernels, Fp8Kernels, LowRankKernels, MatmulKernels, TokenKernels, Protocol
 ):
     pass
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from fusedlayers.backends.protocols.fp8 import Fp8Rows
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.encoder.description import MlpBlock
 from fusedlayers.ops.encoder.block import InnerGrads, PlannedBlock
+from fusedlayers.ops.encoder.fp8 import Fp8Products
 from fusedlayers.runtime.planner import Slot
 
 
@@ -12,10 +14,16 @@ class PlannedMlp(PlannedBlock):
     block: MlpBlock
     projected: Any
 
+    @property
+    def activation(self) -> Activation:
+        block = self.block
+        return Activation(block.activation, block.gated, self.inner_dropout, block.gate_first)
+
+    def inner_fp8(self, products: Fp8Products) -> Fp8Rows:
+        return products.activated(self.activation)
+
     def inner_forward(self, operand: Slot, keep: bool) -> Slot:
         context, first = self.context, self.first
-        block = self.block
-        self.activation = Activation(block.activation, block.gated, self.inner_dropout, block.gate_first)
         if first.adapters:  # they add to the product before the activation
             self.projected = first.forward(operand, with_bias=True)
             return context.kernels.activation_forward(

@@ -5,10 +5,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedlayers.backends.protocols.fp8 import Bound
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.triton.dropout import dropout_scales_at
 from fusedlayers.backends.triton.matmul.activation import activate
+from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Slot
+
+
+class Scales(NamedTuple):
+    """For E4M3 operands. A bound scales the operand if its rows have no scales, and otherwise the result."""
+
+    rows: Slot | None
+    columns: Slot
+    bound: Bound | None
+    result: DType
 
 
 class Epilogue(NamedTuple):
@@ -24,6 +35,7 @@ class Epilogue(NamedTuple):
     projected: Slot | None = None
     want_side: bool = False  # a second result: forward the activation's input, backward its output
     want_partials: bool = False  # backward: the result's column sums, for each band of rows
+    scales: Scales | None = None  # they apply before the bias
 
     @property
     def side_in(self) -> Slot | None:

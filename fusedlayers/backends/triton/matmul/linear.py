@@ -60,7 +60,7 @@ def _limits(*sides: int) -> _Limits:
     return _Limits(small, MEDIUM_PRODUCT // size)
 
 
-def _gluon_kernel() -> Kernel | None:
+def gluon_kernel() -> Kernel | None:
     """Gluon's interface is experimental, so it serves only the versions that it has been compiled with."""
     if interpreter.ENABLED or tuple(map(int, triton.__version__.split(".")[:2])) not in ((3, 6), (3, 9)):
         return None
@@ -100,12 +100,12 @@ def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue)
         return None if allows_blas else _NARROW if has_side else _WITHOUT_TMA
 
     addend = epilogue.addend
-    gluon_kernel = None if addend and addend.dtype != x.dtype else _gluon_kernel()
-    if allows_blas and not epilogue.activation and not (gluon_kernel and count <= limits.medium):
+    gluon = None if addend and addend.dtype != x.dtype else gluon_kernel()
+    if allows_blas and not epilogue.activation and not (gluon and count <= limits.medium):
         return None
-    if gluon_kernel:
+    if gluon:
         stages = 4 if has_side else 5  # what shared memory the epilogue leaves
-        return _HOPPER_PAIRED._replace(stages=stages, resident=1, kernel=gluon_kernel)
+        return _HOPPER_PAIRED._replace(stages=stages, resident=1, kernel=gluon)
     if epilogue.activation or count <= limits.medium:  # smaller tiles also occupy more of the chip
         return _HOPPER_PAIRED
     return _HOPPER_WIDE._replace(stages=3) if addend else _HOPPER_WIDE

@@ -9,6 +9,7 @@ import triton.language as tl
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Rows
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.triton.dropout import dropout_keys
+from fusedlayers.backends.triton.fp8.scales import bound_factor, load_scales, rescale
 from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
 from fusedlayers.backends.triton.matmul.activation import ActivationSpec, activation_fields
 from fusedlayers.backends.triton.matmul.epilogue import (
@@ -54,6 +55,9 @@ class _ProductSpec(ActivationSpec):
     slices: int
     tma: bool
     precision: str
+    bound_parts: int = 0  # these three describe the bound of `Scales`
+    first_bounded: int = 0
+    scales_result: bool = False
 
 
 @triton.jit
@@ -139,6 +143,9 @@ def _product_kernel(
     partials: tl.tensor,
     seed: tl.tensor,
     live: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    bound: tl.tensor,
     total_rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
@@ -155,6 +162,7 @@ def _product_kernel(
         dropout = (seed,)
     else:
         dropout = dropout_keys(seed, site, 0) + (threshold, keep_scale)  # noqa: RUF005
+    factor = 1.0 if bound is None else bound_factor(bound, tl.arange(0, 512), spec)
 
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.tma):
         row, first_column = tile_corner(index, rows, spec)
@@ -167,13 +175,19 @@ def _product_kernel(
             end = rows
             if spec.columns % spec.block_columns != 0 and not spec.tma:
                 end = tl.where(column < spec.columns, rows, 0)  # a slice may lie wholly past the last column
-            if bias is not None:
+            if column_scales is not None:
+                columns = column + place[3]
+                scales = load_scales((row_scales, column_scales, bias), row + place[2], columns, rows, spec)
+                tile = rescale(tile, scales, factor, columns, spec)
+            elif bias is not None:
                 tile += load_vector(bias, column, spec.columns, width)
             if side_in is None:
                 tile, second = finish_tile(tile, None, place, dropout, spec)
             else:
                 side = load_block(side_in, row, column, end, spec.columns, spec.block_rows, width, spec.tma)
                 tile, second = finish_tile(tile, side, place, dropout, spec)
+            if spec.scales_result and spec.activation != "":
+                tile *= factor
             if side_out is not None:
                 _store(side_out, row, column, end, second, spec)
             store_band_sums(partials, tile, place, spec)
@@ -192,6 +206,7 @@ def product(
     """`x @ weight` after `epilogue`, then its second result and its partial sums, if it wants them."""
     columns, depth = weight.shape if transposed else reversed(weight.shape)
     name, _, dropout = (epilogue.activation or _NO_ACTIVATION)[:3]
+    row_scales, column_scales, bound, dtype = epilogue.scales or (None, None, None, x.dtype)
     spec = _ProductSpec(
         columns,
         depth,
@@ -203,12 +218,15 @@ def product(
         slices=tiles.slices,
         tma=tiles.resident > 0,
         precision=dot_precision(plan, x.dtype),
+        bound_parts=bound.parts.shape[0] if bound else 0,
+        first_bounded=bound.first_column if bound else 0,
+        scales_result=bool(bound and row_scales),
         warps=tiles.warps,
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),
     )
     shape, bands, addend = (rows.total, columns), cdiv(rows.total, tiles.rows), epilogue.addend
-    out = plan.empty(addend.shape, addend.dtype) if addend else plan.empty(shape, x.dtype)
+    out = plan.empty(addend.shape, addend.dtype) if addend else plan.empty(shape, dtype)
     side_out = plan.empty(shape, x.dtype) if epilogue.want_side else None
     partials = plan.empty((bands, columns), plan.float32) if epilogue.want_partials else None
     programs = bands * cdiv(columns, tiles.columns)
@@ -224,5 +242,6 @@ def product(
         tilings = (Tiling((rows.total, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 3)
     tensors = (x, weight, out, epilogue.side_in, side_out, epilogue.bias, partials, dropout.seed, rows.live)
     kernel = tiles.kernel or _product_kernel
-    kernel.launch(plan, programs, tensors, (rows.total, *dropout.scalars), spec, tilings)
+    scales = row_scales, column_scales, bound and bound.parts
+    kernel.launch(plan, programs, (*tensors, *scales), (rows.total, *dropout.scalars), spec, tilings)
     return out, side_out, partials

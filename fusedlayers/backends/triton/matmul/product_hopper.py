@@ -19,10 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fusedlayers.backends.triton.dropout import dropout_keys
+from fusedlayers.backends.triton.fp8.scales import bound_factor, load_scales, rescale
 from fusedlayers.backends.triton.launch import Kernel
 from fusedlayers.backends.triton.matmul.epilogue import finish_tile, store_band_sums, zero_unused_bands
 from fusedlayers.backends.triton.matmul.product import column_slices, tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
+from fusedlayers.runtime.host import FP8
 
 # Renamed after Triton 3.6.
 _load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
@@ -33,7 +35,8 @@ class _GluonKernel(Kernel):
     make_jit, make_source = staticmethod(gluon.jit), GluonASTSource
 
     def descriptor_type(self, dtype: str, block: list[int]) -> str:
-        layout: Any = gl.NVMMASharedLayout.get_default_for(block, getattr(gl, dtype))
+        element = gl.float8e4nv if dtype == FP8 else getattr(gl, dtype)
+        layout: Any = gl.NVMMASharedLayout.get_default_for(block, element)
         return f"{super().descriptor_type(dtype, block)[:-1]},{layout!r}>"
 
 
@@ -123,6 +126,7 @@ def _write_slice(
     matrices: gl.tuple,
     staging: gl.shared_memory_descriptor,
     dropout: gl.tuple,
+    factor: gl.tensor,
     spec: gl.constexpr,
 ) -> None:
     """With a matrix on the side, in or out, its slices pass through the first buffers of `staging`."""
@@ -135,6 +139,8 @@ def _write_slice(
         tile, second = finish_tile(tile, None, place, dropout, spec)
     else:
         tile, second = finish_tile(tile, staging.index(part).load(layout), place, dropout, spec)
+    if spec.scales_result and spec.activation != "":
+        tile *= factor
     if side_out is not None:
         staging.index(part).store(second.to(side_out.dtype))
     store_band_sums(partials, tile, place, spec)
@@ -156,6 +162,7 @@ def _write_slice(
 def _compute_tiles(
     group: gl.constexpr,
     matrices: gl.tuple,
+    scaling: gl.tuple,
     ring: gl.tuple,
     turns: gl.shared_memory_descriptor,
     prefetched: gl.shared_memory_descriptor,
@@ -165,11 +172,16 @@ def _compute_tiles(
     spec: gl.constexpr,
 ) -> None:
     _out, side_in, _side_out, bias, _partials = matrices
+    row_scales, column_scales, bound = scaling
     width: gl.constexpr = spec.block_columns // spec.slices
     steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.block_columns, 16])
-    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+    depth: gl.constexpr = 16 if column_scales is None else 32  # of one instruction
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.block_columns, depth])
+    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, depth])
     position, parity = group * steps % (2 * spec.stages), 0
+    factor = 1.0
+    if bound is not None:
+        factor = bound_factor(bound, gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0])), spec)
 
     first = gl.program_id(0) + group * gl.num_programs(0)
     for index in range(first, _tile_count(rows, spec), 2 * gl.num_programs(0)):
@@ -181,13 +193,18 @@ def _compute_tiles(
             for part in gl.static_range(spec.slices):
                 corner = [row, first_column + part * width]
                 _load(side_in, corner, prefetched, staging.index(part))
-        if bias is not None:
-            across = first_column + gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
+        across = first_column + gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
+        if column_scales is not None:
+            down = row + gl.arange(0, spec.block_rows, gl.SliceLayout(1, layout))
+            scales = load_scales((row_scales, column_scales, bias), down, across, rows, spec)
+        elif bias is not None:
             addend = gl.load(bias + across, across < spec.columns, other=0.0)
 
         mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
         total = _multiply(ring, position, turns.index(1 - group), layout, spec)
-        if bias is not None:
+        if column_scales is not None:
+            total = rescale(total, scales, factor, across, spec)
+        elif bias is not None:
             total += addend.to(gl.float32)[None, :]
         if side_in is not None:
             mbarrier.wait(prefetched, parity)
@@ -199,11 +216,11 @@ def _compute_tiles(
             slices += (gl.convert_layout(part_of_total, slice_layout, assert_trivial=True),)
         if spec.activation != "":  # a long epilogue, unrolled, would not fit the instruction cache
             for step in range(spec.slices):
-                _write_slice(slices[0], step, row, first_column, matrices, staging, dropout, spec)
+                _write_slice(slices[0], step, row, first_column, matrices, staging, dropout, factor, spec)
                 slices = slices[1:] + slices[-1:]
         else:
             for part in gl.static_range(spec.slices):
-                _write_slice(slices[part], part, row, first_column, matrices, staging, dropout, spec)
+                _write_slice(slices[part], part, row, first_column, matrices, staging, dropout, factor, spec)
     tma.store_wait(0)
 
 
@@ -218,6 +235,9 @@ def hopper_product_kernel(
     partials: gl.tensor,
     seed: gl.tensor,
     live: gl.tensor,
+    row_scales: gl.tensor,
+    column_scales: gl.tensor,
+    bound: gl.tensor,
     total_rows: gl.int32,
     threshold: gl.uint32,
     keep_scale: gl.float32,
@@ -241,16 +261,16 @@ def hopper_product_kernel(
         dropout = (seed,)
     else:
         dropout = dropout_keys(seed, site, 0) + (threshold, keep_scale)  # noqa: RUF005
-    matrices = (out, side_in, side_out, bias, partials)
+    matrices, scaling = (out, side_in, side_out, bias, partials), (row_scales, column_scales, bound)
     gl.warp_specialize(
         [
             (
                 _compute_tiles,
-                (0, matrices, ring, turns, prefetched.index(0), first_staging, dropout, rows, spec),
+                (0, matrices, scaling, ring, turns, prefetched.index(0), first_staging, dropout, rows, spec),
             ),
             (
                 _compute_tiles,
-                (1, matrices, ring, turns, prefetched.index(1), second_staging, dropout, rows, spec),
+                (1, matrices, scaling, ring, turns, prefetched.index(1), second_staging, dropout, rows, spec),
             ),
             (_stream_operands, (x, weight, ring, rows, spec)),
         ],

@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
+from fusedlayers.backends.protocols.fp8 import Fp8Rows
 from fusedlayers.backends.protocols.norm import BranchScales, NormWeights, Residual
 from fusedlayers.backends.triton.dropout import dropout_keys, dropout_scales
+from fusedlayers.backends.triton.fp8.scales import store_scaled_rows
 from fusedlayers.backends.triton.launch import Kernel, cdiv, next_power_of_2
 from fusedlayers.backends.triton.norm.maths import (
     NormSpec,
@@ -19,6 +21,7 @@ from fusedlayers.backends.triton.norm.maths import (
     store_stats,
 )
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, load_vector, store_column_sums, store_tile
+from fusedlayers.runtime.host import FP8
 from fusedlayers.runtime.planner import Planner, Slot
 from fusedlayers.runtime.sizes import smaller
 
@@ -51,6 +54,7 @@ def _norm_forward_kernel(
     seed: tl.tensor,
     out: tl.tensor,
     second_out: tl.tensor,
+    second_scales: tl.tensor,
     summed: tl.tensor,
     stats: tl.tensor,
     live: tl.tensor,
@@ -92,8 +96,11 @@ def _norm_forward_kernel(
     if spec.clamps:
         x = tl.where(x > _LARGEST_CLAMPED, _LARGEST_CLAMPED, x)  # keeps NaN
         x = tl.where(x < -_LARGEST_CLAMPED, -_LARGEST_CLAMPED, x)
-    store_tile(out, row, 0, rows, width, width, x)
-    if second_out is not None:
+    if out is not None:
+        store_tile(out, row, 0, rows, width, width, x)
+    if second_scales is not None:
+        store_scaled_rows(second_out, second_scales, row, rows, width, x)
+    elif second_out is not None:
         store_tile(second_out, row, 0, rows, width, width, x.to(out.dtype.element_ty))
 
 
@@ -194,21 +201,36 @@ def norm_forward(
     plan: Planner,
     rows: Rows,
     x: Slot,
-    out: Slot,
+    out: Slot | None,
     norm: NormWeights | None,
     residual: Residual | None = None,
     *,
     summed: Slot | None = None,
     stats: Slot | None = None,
     second_out: Slot | None = None,
+    second_scales: Slot | None = None,
 ) -> None:
     weight, bias, eps = (norm or _NO_NORM)[:3]
     skip, branch_bias, dropout, scales, clamps = residual or Residual(None, None, NO_DROPOUT)
     spec = _forward_spec(x.shape[-1], norm, clamps)
     inputs = (x, branch_bias, *scales, skip, weight, bias, dropout.seed)
-    tensors = (*inputs, out, second_out, summed, stats, rows.live)
+    tensors = (*inputs, out, second_out, second_scales, summed, stats, rows.live)
     scalars = (rows.total, eps, *dropout.scalars)
     _norm_forward_kernel.launch(plan, cdiv(rows.total, spec.block_rows), tensors, scalars, spec)
+
+
+def norm_to_fp8(
+    plan: Planner,
+    rows: Rows,
+    x: Slot,
+    norm: NormWeights | None,
+    residual: Residual | None = None,
+    out: Slot | None = None,
+) -> Fp8Rows:
+    values = plan.empty((rows.total, x.shape[-1]), plan.dtypes[FP8])
+    scales = plan.empty((rows.total,), plan.float32)
+    norm_forward(plan, rows, x, out, norm, residual, second_out=values, second_scales=scales)
+    return Fp8Rows(values, scales, norm=norm)
 
 
 def norm_backward(

@@ -1,0 +1,63 @@
+"""Which of the blocks that `patch_model(fp8=True)` has marked run their products in FP8."""
+
+from typing import Any
+
+from fusedlayers.adapter.framework import Conditions, Framework
+from fusedlayers.backends.protocols.fp8 import WIDTH_STEP
+from fusedlayers.dispatch import Call
+from fusedlayers.encoder.checks import Parameters, sides
+from fusedlayers.encoder.description import Block, adapters_of, dropout_rates
+from fusedlayers.ops.op import MAX_WIDTH
+from fusedlayers.runtime.host import Tensor
+
+FP8_FLAG = "_fusedlayers_fp8"  # an attribute of a layer, which only those that ask for FP8 have
+# In a narrower layer, rounding the weights and operands costs more than the products gain. The batch has
+# no say, or a sequence's bits would depend on it.
+LEAST_WIDTH = 384
+
+
+def check_fp8(value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"fp8 must be a bool, not {value!r}")
+
+
+def set_fp8(layer: Any, fp8: bool) -> None:
+    vars(layer).pop(FP8_FLAG, None)
+    if fp8:
+        vars(layer)[FP8_FLAG] = True
+
+
+def _obstacle(block: Block, parameters: Parameters, dtype: str, gradients: bool) -> str | None:
+    if gradients:
+        return "gradients are on; use no_grad()"
+    if dtype == "float32":
+        return "the layer runs in float32; use float16, bfloat16 or autocast"
+    if any(dropout_rates(block)):
+        return "dropout is on; call eval()"
+    if adapters_of(block):
+        return "the block has LoRA adapters; merge them"
+    for projection in (*block.projections, block.out):
+        inputs, outputs = sides(projection, parameters)
+        if inputs % WIDTH_STEP or outputs % WIDTH_STEP:
+            return f"a weight has a side that is not a multiple of {WIDTH_STEP}"
+        if inputs > MAX_WIDTH:
+            return f"a weight has more than {MAX_WIDTH} inputs"
+    return None
+
+
+def choose_fp8(
+    framework: Framework, block: Block, call: Call, parameters: Parameters, x: Tensor, conditions: Conditions
+) -> tuple[Block, Call]:
+    """The block as it will run, and its call with a reason that says so."""
+    if call.backend != "triton":
+        framework.warn_once(f"fp8=True has no effect on blocks that run on the {call.backend} back end.")
+        return block, call
+    dtype = conditions.precision.products or framework.dtype_name(x)
+    reason = framework.fp8_refusal(x) or _obstacle(block, parameters, dtype, conditions.gradients)
+    if reason:
+        framework.warn_once(f"fusedlayers runs blocks without FP8, because {reason}.")
+    elif sides(block.out, parameters)[1] < LEAST_WIDTH:
+        reason = f"it would be slower at a width below {LEAST_WIDTH}"
+    if reason:
+        return block, Call(call.op, call.backend, f"{call.reason}; without FP8, because {reason}")
+    return block._replace(fp8=True), Call(call.op, call.backend, f"{call.reason}; products in FP8")
