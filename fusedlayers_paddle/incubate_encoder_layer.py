@@ -8,7 +8,7 @@ from paddle.incubate import nn as incubate
 
 from fusedlayers.dispatch import PORTABLE
 from fusedlayers.encoder.description import ATTENTION, MLP
-from fusedlayers.encoder.fp8 import FP8_FLAG
+from fusedlayers.encoder.fp8 import wants_fp8
 from fusedlayers_paddle import compat
 from fusedlayers_paddle.framework import PADDLE
 from fusedlayers_paddle.incubate_blocks import attention_part, mlp_part, run_parts
@@ -41,9 +41,7 @@ class PatchedIncubateEncoderLayer(incubate.FusedTransformerEncoderLayer):
             if widens_batch(mask, src):
                 raise ValueError("src_mask has more sequences than src")
         parts = attention_part(self.fused_attn, mask), mlp_part(self.ffn)
-        return run_parts(
-            parts, src, "src", describe_batch(src, mask, self.skip_padding), FP8_FLAG in vars(self)
-        )
+        return run_parts(parts, src, "src", describe_batch(src, mask, self.skip_padding), wants_fp8(self))
 
     def _change(self) -> str | None:
         """Why the sublayers have to be called, if they have to."""

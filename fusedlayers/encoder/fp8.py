@@ -7,6 +7,7 @@ from fusedlayers.backends.protocols.fp8 import WIDTH_STEP
 from fusedlayers.dispatch import Call
 from fusedlayers.encoder.checks import Parameters, sides
 from fusedlayers.encoder.description import Block, adapters_of, dropout_rates
+from fusedlayers.encoder.watch import Watch
 from fusedlayers.ops.op import MAX_WIDTH
 from fusedlayers.runtime.host import Tensor
 
@@ -21,8 +22,13 @@ def check_fp8(value: object) -> None:
         raise TypeError(f"fp8 must be a bool, not {value!r}")
 
 
+def wants_fp8(layer: Any) -> bool:
+    return layer.__dict__.get(FP8_FLAG, False)
+
+
 def set_fp8(layer: Any, fp8: bool) -> None:
-    vars(layer).pop(FP8_FLAG, None)
+    if vars(layer).pop(FP8_FLAG, False) != fp8:
+        Watch.expire_all()  # any module above the layer may remember a route through it
     if fp8:
         vars(layer)[FP8_FLAG] = True
 

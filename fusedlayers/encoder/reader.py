@@ -21,7 +21,7 @@ from fusedlayers.encoder.description import (
 )
 from fusedlayers.encoder.families import Attention, Family, Mlp, ModuleKinds
 from fusedlayers.encoder.finder import Finder
-from fusedlayers.encoder.fp8 import FP8_FLAG
+from fusedlayers.encoder.fp8 import wants_fp8
 from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.watch import Look
 from fusedlayers.runtime.host import Tensor
@@ -128,7 +128,7 @@ class Reader(Modules):
         if not self.keeps_method(stock, "forward", stock):
             self.blocks.append((index, Original(LAYER, f"{stock.__name__}.forward is replaced")))
             return
-        if self.look.own(layer, FP8_FLAG):
+        if wants_fp8(layer):
             self._fp8_layers.append(index)
         setting = family.norm_first
         norm_first = bool(self.setting(layer, setting) if isinstance(setting, str) else setting)

@@ -7,11 +7,13 @@ microseconds, and cannot miss a setting that mattered.
 import itertools
 import numbers
 import operator
+import weakref
 from typing import Any
 
 import numpy as np
 
 _NONES = itertools.repeat(None)
+_watches: weakref.WeakSet["Watch"] = weakref.WeakSet()
 
 
 class Look:
@@ -52,6 +54,13 @@ class Watch(Look):
         self._types: dict[int, tuple[Any, type]] = {}
         self._members: dict[tuple[Any, str], tuple[Any, str, Any]] = {}
         self._parameters: list[tuple[Any, str]] = []
+        _watches.add(self)
+
+    @staticmethod
+    def expire_all() -> None:
+        """For a change to a value that is read without a note, so that calls need not look at it."""
+        for watch in list(_watches):
+            watch._root_type = type(None)
 
     def entry(self, table: Any, key: Any) -> Any:
         self._entries[id(table), key] = table, key, table.get(key)

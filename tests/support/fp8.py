@@ -1,8 +1,8 @@
 """FP8's accuracy rule for layers, on NumPy arrays. docs/fp8.md states the same for users.
 
-Rounding to three bits magnifies any difference in 16-bit rounding, so after a few products the kernels and the
-reference make unrelated errors of one size. Hence the rule compares sizes: against float64, the kernels' error
-is at most 1.5 times the reference's, as root mean squares. Single kernels are compared value by value.
+Rounding to three bits magnifies any difference in 16-bit rounding, so after a few products the kernels and
+the reference make unrelated errors of one size. Hence the rule compares sizes: against float64, the kernels'
+error is at most 1.5 times the reference's, as root mean squares. Single kernels are compared value by value.
 """
 
 import unittest

@@ -75,8 +75,19 @@ class Fp8Kernels(Protocol):
         self, plan: Planner, rows: Rows, projected: Slot, activation: Activation
     ) -> Fp8Rows: ...
 
-    def fp8_linear(self, plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, dtype: DType) -> Slot:
-        """The product and its bias. Columns that the weight bounds come divided by the bound's scale."""
+    def fp8_linear(
+        self,
+        plan: Planner,
+        rows: Rows,
+        x: Fp8Rows,
+        weight: Fp8Weight,
+        dtype: DType,
+        addend: Slot | None = None,
+    ) -> Slot:
+        """The product and its bias, plus an aligned `addend` of that dtype.
+
+        Columns that the weight bounds come divided by the bound's scale.
+        """
 
     def fp8_activated_linear(
         self, plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, activation: Activation

@@ -64,14 +64,20 @@ class PlannedBlock(ABC):
         name = plan.host.dtype_names[x.dtype]
         self.x, self.width, self.compute = x, x.shape[-1], plan.dtypes[context.precision.products or name]
         self.stats = plan.empty((rows.total, 2), plan.float32) if keep and self.norm else None
-        self.projected_out, bias = self._fp8_products(states) if block.fp8 else self._products(states, keep)
+        is_summed = block.fp8 and self._product_can_add_residual()
+        if block.fp8:
+            self.projected_out, bias = self._fp8_products(states, x if is_summed else None), None
+        else:
+            self.projected_out, bias = self._products(states, keep)
+        if is_summed and block.norm_first:
+            return Hidden(self.projected_out)
         branch = self._tail(keep)
         result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
         if self.scales.columns and self.scales.columns.dtype != result:
             result = plan.float32
         out, second, _ = outputs_for_next(context, plan.empty(x.shape, result), following)
         clamps = block.tail.clamps and result == plan.dtypes["float16"]
-        residual = Residual(x, bias, self.dropout, self.scales, clamps)
+        residual = None if is_summed else Residual(x, bias, self.dropout, self.scales, clamps)
         self.summed = None
         if block.norm_first:
             kernels.norm_forward(plan, rows, branch, out, None, residual, second_out=second)
@@ -111,11 +117,15 @@ class PlannedBlock(ABC):
         projected = self.last.forward(self.inner_forward(self.operand, keep), adds_bias)
         return projected, None if adds_bias else self.last.bias
 
-    def _fp8_products(self, states: Hidden) -> tuple[Slot, None]:
+    def _product_can_add_residual(self) -> bool:
+        x, tail = self.x, self.block.tail
+        return x.aligned and x.dtype == self.compute and not (tail.norm or tail.scale or tail.clamps)
+
+    def _fp8_products(self, states: Hidden, residual: Slot | None) -> Slot:
         context, norm = self.context, self.norm if self.block.norm_first else None
         operand = states.fp8 or context.kernels.norm_to_fp8(context.plan, context.rows, states.values, norm)
         products = Fp8Products(context, self.block, operand, self.compute)
-        return products.branch(self.inner_fp8(products)), None
+        return products.branch(self.inner_fp8(products), residual)
 
     def _tail(self, keep: bool) -> Slot:
         """What the residual kernel takes."""

@@ -57,7 +57,7 @@ class Fp8Products:
             return kernels.fp8_activated_linear(plan, rows, self.operand, self.first, activation)
         return kernels.activation_to_fp8(plan, rows, self.project(), activation)
 
-    def branch(self, hidden: Fp8Rows) -> Slot:
-        """With its bias."""
+    def branch(self, hidden: Fp8Rows, residual: Slot | None) -> Slot:
+        """With its bias, and with the residual if that is given."""
         context = self.context
-        return context.kernels.fp8_linear(context.plan, context.rows, hidden, self.last, self.dtype)
+        return context.kernels.fp8_linear(context.plan, context.rows, hidden, self.last, self.dtype, residual)

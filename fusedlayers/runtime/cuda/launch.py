@@ -44,7 +44,8 @@ _DRIVER_FUNCTIONS = (
     "cuGraphDestroy",
 )
 MAP_BYTES = 128
-_MAP_DTYPES = {"float16": (6, 2), "float32": (7, 4), "bfloat16": (9, 2)}  # CUtensorMapDataType, and bytes
+# CUtensorMapDataType, and bytes
+_MAP_DTYPES = {"float8_e4m3fn": (0, 1), "float16": (6, 2), "float32": (7, 4), "bfloat16": (9, 2)}
 
 
 class Term(NamedTuple):

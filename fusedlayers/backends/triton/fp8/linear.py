@@ -18,6 +18,7 @@ _WITHOUT_TMA = ProductTiles(128, 128, 64, warps=8, stages=4)
 _HOPPER = ProductTiles(128, 128, 128, warps=4, stages=3, slices=4, resident=2)
 _GLUON = ProductTiles(128, 128, 128, warps=4, stages=5, slices=2, resident=1)
 _GLUON_ACTIVATED = _GLUON._replace(stages=6)  # an E4M3 result leaves shared memory for one more
+_GLUON_ADDING = _GLUON._replace(stages=4, slices=4)
 
 
 def fp8_refusal(chip: Chip) -> str | None:
@@ -30,23 +31,25 @@ def _tiles(plan: Planner, epilogue: Epilogue) -> ProductTiles:
     if not plan.chip.is_hopper:
         return _WITHOUT_TMA
     if kernel := gluon_kernel():
-        return (_GLUON_ACTIVATED if epilogue.activation else _GLUON)._replace(kernel=kernel)
+        tiles = _GLUON_ACTIVATED if epilogue.activation else _GLUON_ADDING if epilogue.addend else _GLUON
+        return tiles._replace(kernel=kernel)
     return _HOPPER
 
 
-def _product(
-    plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, activation: Activation | None, dtype: DType
-) -> Slot:
+def _product(plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, dtype: DType, rest: Epilogue) -> Slot:
     scales = Scales(x.scales, weight.scales, x.bound or weight.bound, dtype)
-    epilogue = Epilogue(weight.bias, activation=activation, scales=scales)
+    epilogue = rest._replace(bias=weight.bias, scales=scales)
     return product(plan, _tiles(plan, epilogue), rows, x.values, weight.values, True, epilogue)[0]
 
 
-def fp8_linear(plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, dtype: DType) -> Slot:
-    return _product(plan, rows, x, weight, None, dtype)
+def fp8_linear(
+    plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, dtype: DType, addend: Slot | None = None
+) -> Slot:
+    return _product(plan, rows, x, weight, dtype, Epilogue(addend=addend))
 
 
 def fp8_activated_linear(
     plan: Planner, rows: Rows, x: Fp8Rows, weight: Fp8Weight, activation: Activation
 ) -> Fp8Rows:
-    return Fp8Rows(_product(plan, rows, x, weight, activation, plan.dtypes[FP8]), bound=weight.bound)
+    values = _product(plan, rows, x, weight, plan.dtypes[FP8], Epilogue(activation=activation))
+    return Fp8Rows(values, bound=weight.bound)

@@ -50,10 +50,10 @@ def bound_factor(bound: tl.tensor, offsets: tl.tensor, spec: tl.constexpr) -> tl
 def load_scales(
     vectors: tl.tuple, down: tl.tensor, across: tl.tensor, rows: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
-    """For a tile whose rows are `down` and whose columns are `across`. Zero stands for an absent vector."""
+    """For a tile whose rows are `down` and whose columns are `across`. Zeros stand for an absent vector."""
     row_scales, column_scales, bias = vectors
     of_columns = tl.load(column_scales + across, across < spec.columns, other=0.0)
-    of_rows, addend = 0.0, 0.0
+    of_rows, addend = (down * 0).to(tl.float32), (across * 0).to(tl.float32)
     if row_scales is not None:
         of_rows = tl.load(row_scales + down, down < rows, other=0.0)
     if bias is not None:
@@ -76,4 +76,4 @@ def rescale(
         of_columns *= factors
         addend *= factors
     total *= of_columns[None, :]
-    return total + (addend[None, :] if len(addend.shape) > 0 else addend)
+    return total + addend[None, :]
