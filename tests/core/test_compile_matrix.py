@@ -2,7 +2,7 @@ import json
 import os
 import unittest
 
-from tests.support.compile_matrix import CASES, CHIPS
+from tests.support.compile_matrix import CHIPS, cases_for
 from tests.support.environment import for_each, run_python
 from tests.support.thorough import THOROUGH
 
@@ -14,7 +14,7 @@ class CompileMatrixTest(unittest.TestCase):
             self.skipTest("FUSEDLAYERS_TEST_SKIP_CHIPS lists it")
         if chip == "sm_80" and not THOROUGH:
             self.skipTest("sm_89 has its tiles and less shared memory; FUSEDLAYERS_TEST_THOROUGH=1 adds it")
-        self.check(chip, list(CASES))
+        self.check(chip, cases_for(chip))
 
     def test_a_training_step_for_hopper(self):
         """Never skipped, since the product differs between releases of Triton."""

@@ -134,6 +134,14 @@ class Fp8Test(TorchTest):
         unpatch_model(fused)
         self.assertEqual(vars(fused).keys(), vars(stock).keys())
 
+    def test_patching_one_layer_reaches_the_stack_above_it(self):
+        fused, (x, _) = patched(stock_encoder(CASE).to(HALF)), inputs_of()
+        with self.on_triton() as calls:
+            fused(x[:1])
+            patch_model(fused.layers[1], fp8=True)
+            fused(x[:1])
+        self.assertEqual([call.reason for call in calls], ["named"] * 6 + [IN_FP8] * 2)
+
     def test_a_bad_argument_changes_nothing(self):
         layer = stock_layer(CASE)
         with self.assertRaisesRegex(TypeError, "fp8 must be a bool, not 'e4m3'"):

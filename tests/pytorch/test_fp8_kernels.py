@@ -121,25 +121,25 @@ class Fp8KernelTest(unittest.TestCase):
         limits = width**0.5 * (value * (1 + gain)).norm(dim=1) + value.abs() @ shift.abs() + biases[2].abs()
         torch.testing.assert_close(bound.max(), limits.max())
 
-    def product(self, case, x, x_scales, bound, first_bounded=0, activation=None):
+    def product(self, case, x, x_scales, bound, first_bounded=0, activation=None, addend=None):
         """The result, the exact product of the same operands, and the error that the sum may have."""
         weight, scales = in_e4m3(case.weight(case.hidden, case.width) * vector(case.hidden, 3)[:, None])
         bias = vector(case.hidden, 4)
 
-        def program(plan, rows, x, x_scales, weight, scales, bias, parts):
+        def program(plan, rows, x, x_scales, weight, scales, bias, parts, addend):
             bound = parts and Bound(parts, first_bounded)
             operand = Fp8Rows(x, x_scales, None if x_scales else bound)
             weight = Fp8Weight(weight, scales, bias, x_scales and bound)
             if activation:
                 return kernels.fp8_activated_linear(plan, rows, operand, weight, activation)[:1]
-            return [kernels.fp8_linear(plan, rows, operand, weight, plan.dtypes[case.dtype])]
+            return [kernels.fp8_linear(plan, rows, operand, weight, plan.dtypes[case.dtype], addend)]
 
         parts = None
         if bound:  # whose scale is `bound`
             parts = torch.zeros(700, device=DEVICE).index_fill(
                 0, torch.tensor(600, device=DEVICE), 300 * bound
             )
-        (found,) = case.run(program, x, x_scales, weight, scales, bias, parts)
+        (found,) = case.run(program, x, x_scales, weight, scales, bias, parts, addend)
         left = (x.double() * (bound if x_scales is None else x_scales[:, None]))[: case.used]
         right = (weight.double() * scales[:, None]).T
         # FP8 tensor cores keep about 14 bits of their sum.
@@ -161,6 +161,12 @@ class Fp8KernelTest(unittest.TestCase):
     @each_case
     def test_product_of_a_bounded_operand(self, case):
         self.assert_near(*self.product(case, case.matrix(case.width, 1).to(E4M3), None, 0.25))
+
+    @each_case
+    def test_product_with_a_residual(self, case):
+        x, addend = case.matrix(case.width, 1).to(E4M3), case.matrix(case.hidden, 2)
+        found, exact, slack = self.product(case, x, None, 0.25, addend=addend)
+        self.assert_near(found, exact + addend[: case.used], slack)
 
     @each_case
     def test_activated_product(self, case):

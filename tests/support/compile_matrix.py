@@ -78,6 +78,13 @@ CASES = {
 EVERY_SIZE_CLASS = set(CASES) if THOROUGH else {"packed_inference"}
 
 
+def cases_for(chip):
+    from fusedlayers.backends.triton.fp8.linear import fp8_refusal
+
+    has_fp8 = not fp8_refusal(CHIPS[chip][0])
+    return [name for name, case in CASES.items() if has_fp8 or not getattr(case, "fp8", False)]
+
+
 def compile_case(chip, name):
     """Each compiled kernel, and whether the CUDA driver would be given its arguments directly."""
     from fusedlayers.backends.triton import launch, steps
@@ -131,7 +138,7 @@ def early_refills(code, stages):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or CASES:
+    for name in sys.argv[2:] or cases_for(sys.argv[1]):
         for kernel, is_direct in compile_case(CHIPS[sys.argv[1]][0], name).items():
             code = kernel.asm["ttgir"]
             open_barriers = code.count("ttng.init_barrier") - code.count("ttng.inval_barrier")

@@ -1,0 +1,158 @@
+"""Times FP8 inference against our 16-bit kernels and torchao: `python -m benchmarks.fp8`, on a GPU.
+
+Six cells are one layer each, replayed as a CUDA graph. The last row is the BERT-base embedding job, in wall
+time. torchao is left out if it is not installed.
+"""
+
+import argparse
+import copy
+import functools
+import importlib.util
+import itertools
+import os
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import job_runs, timing, workers
+from benchmarks.fp8_peer import with_torchao
+from benchmarks.fp8_reference import bounded_in_torch, rounded_products
+from benchmarks.job_variants import FUSED, Options
+from benchmarks.jobs import JOBS, Job
+from benchmarks.markdown import markdown
+from benchmarks.workers import Figures, Task
+from benchmarks.workloads import DTYPE, SHAPES, Shape
+from fusedlayers import trace
+from fusedlayers_torch import patch_model
+
+FP8, SIXTEEN_BIT, TORCHAO = VARIANTS = ("FP8", "16-bit", "torchao")
+LAYERS = {"base": SHAPES["base"], "long": SHAPES["long"], "wide": Shape(12, 1500, 1280, 16, 5120)}
+JOB = next(job for job in JOBS if job.label == "BERT-base")
+_LEAST_COSINE = 0.99
+
+
+def _require_fp8(step: Callable[[], Tensor]) -> Tensor:
+    with trace() as calls:
+        out = step()
+    if not calls or not all(call.reason.endswith("products in FP8") for call in calls):
+        raise RuntimeError(f"not every block ran in FP8: {calls}")
+    return out
+
+
+class LayerCell:
+    """A stock layer and its input. A padded batch is 56% full."""
+
+    def __init__(self, shape: Shape, padded: bool, device: str = "cuda") -> None:
+        torch.manual_seed(0)
+        batch, length, width, heads, ffn, _ = shape
+        with torch.device(device):
+            lengths = torch.linspace(length // 8 if padded else length, length, batch).long()
+            self.real = torch.arange(length) < lengths[:, None]
+            self.x = torch.randn(batch, length, width, dtype=DTYPE)
+            self.stock = nn.TransformerEncoderLayer(
+                width, heads, ffn, 0.0, "gelu", batch_first=True, dtype=DTYPE
+            )
+        self.padding = ~self.real if padded else None
+
+    def step(self, variant: str) -> Callable[[], Tensor]:
+        """The variant, compiled and checked."""
+        if variant == TORCHAO:
+            step = functools.partial(with_torchao(self.stock, self.real), self.x)
+        else:
+            layer = copy.deepcopy(self.stock).eval()
+            patch_model(layer, skip_padding=self.padding is not None, fp8=variant == FP8)
+            step = functools.partial(layer, self.x, src_key_padding_mask=self.padding)
+        self.check(_require_fp8(step) if variant == FP8 else step())
+        return step
+
+    def check(self, out: Tensor) -> None:
+        """The accuracy rule of docs/fp8.md, on the first sequence."""
+        length, exact_layer = int(self.real[0].sum()), copy.deepcopy(self.stock).float()
+        x = self.x[:1, :length].float()
+        exact = exact_layer(x)
+        with rounded_products(exact_layer, bounded_in_torch([exact_layer])):
+            allowed = 1.5 * (exact_layer(x) - exact).norm()
+        error = (out[:1, :length] - exact).norm()
+        if not error <= allowed:
+            raise RuntimeError(f"it has {error / allowed:.2f} times the allowed error")
+
+
+@torch.no_grad()
+def _measure_layer(shape: Shape, padded: bool, variants: tuple[str, ...]) -> Iterator[Figures]:
+    torch.set_num_threads(1)
+    cell = LayerCell(shape, padded)
+    steps = {variant: cell.step(variant) for variant in variants}
+    yield {}
+    yield timing.gpu_times(steps)
+
+
+def _measure_job(job: Job, variant: str, options: Options) -> Iterator[Figures]:
+    run, _ = job_runs.prepared(job, FUSED, options)
+    if variant == FP8:
+        batch = run.batches.for_checking()
+        before = run.step(batch)
+        patch_model(run.model, skip_padding=True, fp8=True)
+        worst = torch.cosine_similarity(_require_fp8(lambda: run.step(batch)).float(), before.float()).min()
+        if not worst >= _LEAST_COSINE:
+            raise RuntimeError(f"an embedding's cosine to the 16-bit one is {worst:.4f}")
+    yield {}
+    yield {variant: 1e3 * min(job_runs._sustained_milliseconds(run))}
+
+
+def tasks(has_torchao: bool) -> list[Task]:
+    groups = [(FP8, SIXTEEN_BIT), *[(TORCHAO,)] * has_torchao]
+    found = []
+    for (name, shape), padded, variants in itertools.product(LAYERS.items(), (False, True), groups):
+        work = functools.partial(_measure_layer, shape, padded, variants)
+        label = f"{name}, {'padded' if padded else 'dense'}"
+        found.append(Task(label, " and ".join(variants), work, TORCHAO in variants))
+    for variant in (FP8, SIXTEEN_BIT):
+        found.append(Task(JOB.title, variant, functools.partial(_measure_job, JOB, variant, Options())))
+    return found
+
+
+def table(microseconds: Mapping[str, Figures]) -> str:
+    """A ratio is the other variant's time over FP8's."""
+    rows, of_layers = [], defaultdict(list)
+    for name, times in microseconds.items():
+        row = [name, *(f"{times[variant]:.0f}" if variant in times else "" for variant in VARIANTS)]
+        for other in VARIANTS[1:]:
+            ratios = [times[other] / times[FP8]] if {other, FP8} <= times.keys() else []
+            row.append(f"{ratios[0]:.2f}" if ratios else "")
+            of_layers[other] += ratios * (name != JOB.title)
+        rows.append(row)
+    means = [f"{statistics.mean(ratios):.2f}" if ratios else "" for ratios in of_layers.values()]
+    rows.append(["mean of the layers", *[""] * len(VARIANTS), *means])
+    return markdown(["µs", *VARIANTS, *(f"ratio to {other}" for other in VARIANTS[1:])], rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--deadline", type=float, default=300, help="seconds that a variant has to compile")
+    deadline, start = parser.parse_args().deadline, time.monotonic()
+    if deadline <= 0:
+        parser.error("--deadline must be positive")
+    if not torch.cuda.is_available():
+        parser.exit(1, "This benchmark needs a GPU.\n")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each cell starts a pool of its own
+    everything = tasks(importlib.util.find_spec("torchao") is not None)
+    microseconds: dict[str, Figures] = {task.name: {} for task in everything}
+    failed = False
+    for task, figures in workers.run(everything, max(1, workers.cores()), deadline):
+        microseconds[task.name] |= figures
+        if "error" in figures:
+            failed = True
+            print(f"{task.name}, {task.variant}: {figures['error']}", flush=True)
+    print(table(microseconds))
+    host = f"x + x costs {timing.add_microseconds('cuda'):.0f} µs"
+    print(f"\n{torch.cuda.get_device_name()}; {host}; the run took {time.monotonic() - start:.0f} s")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""`patch_model(fp8=True)` on each family's tiny model, and on trained models."""
+
+import copy
+import re
+
+import torch
+from torch import nn
+
+from benchmarks import fp8_accuracy
+from benchmarks.fp8_reference import rounded_products
+from fusedlayers_torch import hf
+from fusedlayers_torch.host import host_for
+from tests.huggingface.support import HuggingFaceTest
+from tests.huggingface.tiny_models import BY_NAME, at_real_tokens, quietly_patched, tiny_inputs, tiny_model
+from tests.pytorch.support import DEVICE, in_float64, poisoned_buffers
+from tests.support.environment import DTYPES, ON_GPU, for_each
+from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_width
+from tests.support.thorough import THOROUGH, thorough
+
+HALF = DTYPES[-1]
+# Between them: fused embeddings, both orders of the norm, gates, rotation, windows, biases and every tail.
+SAMPLE = ("BERT", "ModernBERT", "Gemma 3", "T5 encoder", "DINOv3")
+SIZES = {
+    **dict.fromkeys(("intermediate_size", "encoder_ffn_dim", "d_ff", "hidden_dim"), 48),
+    **{"head_dim": 16, "d_kv": 24},
+}
+
+
+def each(names):
+    return for_each(**{re.sub(r"\W", "_", name): name for name in names})
+
+
+class FamiliesTest(HuggingFaceTest):
+    @each(BY_NAME if THOROUGH else SAMPLE)
+    def test_against_the_reference(self, name):
+        use_fp8_at_any_width(self, host_for(torch.empty(0, device=DEVICE).device).chip)
+        known = tiny_model(name).config.to_dict()
+        stock = tiny_model(name, HALF, **{key: size for key, size in SIZES.items() if key in known}).eval()
+        inputs, fused = tiny_inputs(name, stock, HALF), quietly_patched(stock, skip_padding=True, fp8=True)
+        exact = copy.deepcopy(stock).double()
+        layers = nn.ModuleList(filter(hf.is_layer, exact.modules()))
+        expected = ["portable" if BY_NAME[name].attention.obstacle else "triton", "triton"] * 2
+        with torch.no_grad():
+            with self.on_triton(expected) as calls, poisoned_buffers():
+                found = [at_real_tokens(fused)(**inputs)]
+            with rounded_products(layers, ()):
+                found.append(at_real_tokens(exact)(**in_float64(inputs)))
+            found.append(at_real_tokens(exact)(**in_float64(inputs)))
+        self.assertEqual({call.reason for call in calls if call.backend == "triton"}, {IN_FP8})
+        assert_accurate_in_fp8(*(out.double().cpu().numpy() for out in found))
+
+
+@thorough
+class TrainedModelTest(HuggingFaceTest):
+    @each(fp8_accuracy.MODELS)
+    def test_embeddings_stay_near(self, name):
+        found = fp8_accuracy.measure(name, fp8_accuracy.paragraphs()[::8], on_kernels=ON_GPU)
+        self.assertGreaterEqual(found.mean, fp8_accuracy.LEAST_MEAN)
+        self.assertGreaterEqual(found.worst, fp8_accuracy.LEAST_WORST)
