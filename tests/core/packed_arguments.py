@@ -1,4 +1,4 @@
-"""Replays one plan for sm_90 at several sizes, and reads each launch as the kernel's PTX declares it.
+"""Replays plans for sm_90 at several sizes, and reads each launch as the kernel's PTX declares it.
 
 What it reads must be what the launchers ask for when they are planned afresh at that size.
 Run as `python -m tests.core.packed_arguments`, with FUSEDLAYERS_TEST_COMPILE_ONLY=1.
@@ -22,10 +22,10 @@ from tests.support.segments import segment_calls
 from tests.support.shapes_only import ShapesOnlyHost
 
 CHIP = CHIPS["sm_90"][0]
-CASE = CASES["packed_bert_autocast"]  # the compile matrix leaves its kernels in Triton's cache
+NAMES = "packed_bert_autocast", "packed_fp8"  # the compile matrix leaves their kernels in Triton's cache
 GRIDS = ((32, 512), (31, 500), (37, 403))  # of one size class
 _CODES = {"u32": "I", "u64": "Q", "f32": "f", "b8": MAP}
-_MAP_DTYPES = {"float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
+_MAP_DTYPES = {"float8_e4m3fn": 0, "float16": 6, "float32": 7, "bfloat16": 9}  # CUtensorMapDataType
 
 
 class Asked(NamedTuple):
@@ -69,7 +69,7 @@ def check_launch(host, asked, ran):
     assert found == [*wrapped, 0, 0], (asked, ran)  # Triton adds two scratch buffers
 
 
-def main(driver):
+def main(driver, name):
     threads = {}
 
     def load(kernel, gpu):
@@ -80,14 +80,15 @@ def main(driver):
 
     host, recordings, launches, maps = ShapesOnlyHost(CHIP), set(), 0, 0
     for batch, length in GRIDS:
-        case = CASE._replace(batch=batch, length=length)
+        case = CASES[name]._replace(batch=batch, length=length)
         host.allocated[:] = host.allocated[-1:]  # so that an address from the call before is out of bounds
         driver.ran.clear()
         program, arguments = segment_calls(host.tensor, case)[-1].arguments(host)
         with mock.patch.object(steps, "_loaded", load):
-            (out, bundle), tape = program.forward(*arguments)
-            kept = [arguments[1][index] for index in tape.recording.kept]
-            programs.run_backward(tape, [*kept, bundle, host.tensor(*out.shape, dtype=out.dtype)])
+            (out, *bundle), tape = program.forward(*arguments)
+            if case.train:
+                kept = [arguments[1][index] for index in tape.recording.kept]
+                programs.run_backward(tape, [*kept, *bundle, host.tensor(*out.shape, dtype=out.dtype)])
         recordings.add(tape.recording)
         for asked, ran in zip(asked_launches(case), driver.ran, strict=True):
             check_launch(host, asked, ran)
@@ -102,4 +103,5 @@ def main(driver):
 
 if __name__ == "__main__":
     with stand_in_driver() as stand_in, mock.patch.object(programs, "LOOKS_AHEAD", False):
-        main(stand_in)
+        for name in NAMES:
+            main(stand_in, name)

@@ -43,7 +43,7 @@ CASES = {
     "head_256_masked": SegmentCase(head_size=256, heads=3, mask=True, mlp=False),
     "packed_extras": SegmentCase("float16", packed="host", norm_first=True, extras=True),
     "packed_lora": SegmentCase(packed="host", autocast=True, lora_rank=16, mlp=False),
-    "packed_fp8": SegmentCase(packed="device", layers=2, **FP8),
+    "packed_fp8": SegmentCase(packed="device", norm_first=True, **FP8),
     "float32": SegmentCase("float32", key_mask=True),
     "float32_head_256": SegmentCase("float32", head_size=256, heads=3, mlp=False),
     **OP_CASES,
@@ -70,6 +70,7 @@ CASES = {
         extras_head_128=SegmentCase(
             "float16", head_size=128, heads=8, packed="host", norm_first=True, extras=True, lora_rank=3
         ),
+        fp8_post_norm=SegmentCase(packed="device", layers=2, **FP8),
         fp8_gated=SegmentCase("float16", norm_first=True, rotary_gated=True, extras=True, **FP8),
         fp8_paddle_weights=BERT._replace(out_first=False, autocast=True, layers=2, **FP8),
         odd_width=SegmentCase(head_size=45, heads=17, packed="host"),
