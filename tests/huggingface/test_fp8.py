@@ -24,6 +24,8 @@ SIZES = {
     **dict.fromkeys(("intermediate_size", "encoder_ffn_dim", "d_ff", "hidden_dim"), 48),
     **{"head_dim": 16, "d_kv": 24},
 }
+# These round a patch's coordinates to the model's dtype. Thirds would give 16 bits other positions.
+SETTINGS = {f"{name} vision": {"patch_size": 3} for name in ("Idefics2", "Idefics3", "SmolVLM")}
 
 
 def each(names):
@@ -35,7 +37,8 @@ class FamiliesTest(HuggingFaceTest):
     def test_against_the_reference(self, name):
         use_fp8_at_any_width(self, host_for(torch.empty(0, device=DEVICE).device).chip)
         known = tiny_model(name).config.to_dict()
-        stock = tiny_model(name, HALF, **{key: size for key, size in SIZES.items() if key in known}).eval()
+        sizes = {key: size for key, size in SIZES.items() if key in known}
+        stock = tiny_model(name, HALF, **sizes, **SETTINGS.get(name, {})).eval()
         inputs, fused = tiny_inputs(name, stock, HALF), quietly_patched(stock, skip_padding=True, fp8=True)
         exact = copy.deepcopy(stock).double()
         layers = nn.ModuleList(filter(hf.is_layer, exact.modules()))
