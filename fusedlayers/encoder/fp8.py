@@ -12,8 +12,7 @@ from fusedlayers.ops.op import MAX_WIDTH
 from fusedlayers.runtime.host import Tensor
 
 FP8_FLAG = "_fusedlayers_fp8"  # an attribute of a layer, which only those that ask for FP8 have
-# In a narrower layer, rounding the weights and operands costs more than the products gain. The batch has
-# no say, or a sequence's bits would depend on it.
+# In a narrower layer, rounding the weights and operands costs more than the products gain, in any batch.
 LEAST_WIDTH = 384
 
 
@@ -54,7 +53,10 @@ def _obstacle(block: Block, parameters: Parameters, dtype: str, gradients: bool)
 def choose_fp8(
     framework: Framework, block: Block, call: Call, parameters: Parameters, x: Tensor, conditions: Conditions
 ) -> tuple[Block, Call]:
-    """The block as it will run, and its call with a reason that says so."""
+    """The block, marked if it can run in FP8, or else its call with the reason.
+
+    A marked block's plan has the last word, since only that knows how many tokens there are.
+    """
     if call.backend != "triton":
         framework.warn_once(f"fp8=True has no effect on blocks that run on the {call.backend} back end.")
         return block, call
@@ -66,4 +68,4 @@ def choose_fp8(
         reason = f"it would be slower at a width below {LEAST_WIDTH}"
     if reason:
         return block, Call(call.op, call.backend, f"{call.reason}; without FP8, because {reason}")
-    return block._replace(fp8=True), Call(call.op, call.backend, f"{call.reason}; products in FP8")
+    return block._replace(fp8=True), call

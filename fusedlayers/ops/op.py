@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from fusedlayers.dispatch import Call
 from fusedlayers.runtime.host import FLOAT_DTYPES, DType
 from fusedlayers.runtime.planner import Planner, Slot
 
@@ -93,6 +94,10 @@ class Op(ABC):
     def backward(self, grad_out: Any, saved: Any, wanted: Collection[str]) -> Grads:
         """Gradients of the inputs named in `wanted`, each in its input's shape and dtype."""
         raise NotImplementedError
+
+    def explained(self, calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        """What `trace` lists: the request's calls, with what `forward` chose for these sizes."""
+        return calls
 
     def allocate(self, keep: bool) -> list[Any]:
         """A new tensor for each of `layouts`; without `keep`, None for those of `Saved`."""

@@ -96,7 +96,7 @@ class Program:
             inputs[name] = plan.given(shape, dtype, index not in misaligned, strides)
         kernels = dispatch.load_backend(self.request.backend)
         op = self.op(kernels, plan, self.request.options, self.op.inputs_from(inputs))
-        return Recording(op, sizes, inputs, needed)
+        return Recording(op, sizes, inputs, needed, self.request.calls)
 
     def tape(
         self, varying: tuple[str, ...], layouts: tuple[TensorLayout, ...], needed: Needed, misaligned: Any
@@ -145,7 +145,7 @@ class Program:
         """`tensors` are contiguous, but for `Op.STRIDED`. With `needed`, the bundle follows the results."""
         tape, addresses = self.bind(varying, tensors, needed)
         results = tape.recording.plan("forward").run(tensors, addresses, tape.variables)
-        dispatch.record_all(self.request.calls)
+        dispatch.record_all(tape.recording.calls)
         return results, tape
 
     def traced_layouts(

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusedlayers.dispatch import Call
 from fusedlayers.ops.op import Layout, Op
 from fusedlayers.runtime.layout import Bundle, buffers_used, bundle_of, lay_out
 from fusedlayers.runtime.plan import Plan
@@ -21,10 +22,18 @@ class Recording:
     forward, exactly what it reads is kept.
     """
 
-    def __init__(self, op: Op, sizes: Sizes, inputs: dict[str, Slot], needed: Sequence[bool] | None) -> None:
+    def __init__(
+        self,
+        op: Op,
+        sizes: Sizes,
+        inputs: dict[str, Slot],
+        needed: Sequence[bool] | None,
+        calls: tuple[Call, ...] = (),
+    ) -> None:
         plan: Planner = op.plan
         op.check()
         found, saved = op.forward(needed is not None)
+        self.calls = op.explained(calls)
         results = [found] if op.results == 1 else list(found)
         given, forward_steps, forward_buffers = list(inputs.values()), plan.steps[:], len(plan.buffers)
         bundle: Bundle | None = None

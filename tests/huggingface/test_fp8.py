@@ -14,7 +14,7 @@ from tests.huggingface.support import HuggingFaceTest
 from tests.huggingface.tiny_models import BY_NAME, at_real_tokens, quietly_patched, tiny_inputs, tiny_model
 from tests.pytorch.support import DEVICE, in_float64, poisoned_buffers
 from tests.support.environment import DTYPES, ON_GPU, for_each
-from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_width
+from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_size
 from tests.support.thorough import THOROUGH, thorough
 
 HALF = DTYPES[-1]
@@ -35,7 +35,7 @@ def each(names):
 class FamiliesTest(HuggingFaceTest):
     @each(BY_NAME if THOROUGH else SAMPLE)
     def test_against_the_reference(self, name):
-        use_fp8_at_any_width(self, host_for(torch.empty(0, device=DEVICE).device).chip)
+        use_fp8_at_any_size(self, host_for(torch.empty(0, device=DEVICE).device).chip)
         known = tiny_model(name).config.to_dict()
         sizes = {key: size for key, size in SIZES.items() if key in known}
         stock = tiny_model(name, HALF, **sizes, **SETTINGS.get(name, {})).eval()

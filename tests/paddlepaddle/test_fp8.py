@@ -24,7 +24,7 @@ from tests.paddlepaddle.support import (
 )
 from tests.paddlepaddle.test_patched_incubate import incubate_twin
 from tests.support.environment import for_each
-from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_width
+from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_size
 
 CASE, LENGTHS = SMALL._replace(ffn=80), [11, 4, 7]
 
@@ -44,7 +44,7 @@ def rounded_linear(layer, x):
 class Fp8Test(PaddleTest):
     def setUp(self):
         self.x, self.mask = random_tensor(3, 11, CASE.width, dtype="float16"), keep_mask(LENGTHS)
-        use_fp8_at_any_width(self, host_for(self.x).chip)
+        use_fp8_at_any_size(self, host_for(self.x).chip)
 
     @paddle.no_grad()
     def check(self, fused, stock):

@@ -12,6 +12,8 @@ from benchmarks.fp8_reference import bounded_in_torch, rounded_products
 from fusedlayers import dispatch, trace, use_backend
 from fusedlayers.backends.triton.fp8.linear import fp8_refusal
 from fusedlayers.encoder import fp8
+from fusedlayers.ops.encoder import segment
+from fusedlayers.ops.program import release_plans
 from fusedlayers.runtime.host import Chip
 from fusedlayers_torch import explain, patch_model, unpatch_model
 from fusedlayers_torch.host import host_for
@@ -26,7 +28,7 @@ from tests.pytorch.support import (
 )
 from tests.support.cases import LayerCase, kernel_route
 from tests.support.environment import DTYPES, ON_GPU, for_each
-from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_width
+from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_size
 from tests.support.thorough import on_gpu_or_thorough
 
 HALF = getattr(torch, DTYPES[-1])
@@ -50,7 +52,7 @@ def inputs_of(case=CASE):
 
 class Fp8Test(TorchTest):
     def setUp(self):
-        use_fp8_at_any_width(self, host_for(torch.empty(0, device=DEVICE).device).chip)
+        use_fp8_at_any_size(self, host_for(torch.empty(0, device=DEVICE).device).chip)
         self.enterContext(torch.no_grad())
         self.enterContext(warnings.catch_warnings(action="error", category=UserWarning))
 
@@ -180,6 +182,22 @@ class Fp8Test(TorchTest):
     def test_a_narrow_layer_stays_in_16_bits_in_silence(self):
         with mock.patch.object(fp8, "LEAST_WIDTH", CASE.width + 1):
             self.assert_runs_without_fp8(stock_layer(CASE).to(HALF), "it would be slower", warns=False)
+
+    def test_so_does_a_batch_of_a_small_shape(self):
+        stock, (x, padding) = stock_layer(CASE).to(HALF), inputs_of()
+        fused, tokens = patched(stock, skip_padding=True, fp8=True), padding.numel()
+        release_plans()
+        self.addCleanup(release_plans)
+        with mock.patch.object(segment, "least_rows", lambda width: tokens):
+            self.in_fp8(fused, x, padding)  # its padding counts
+            with self.on_triton() as calls:
+                ours = fused(x[:2], src_key_padding_mask=padding[:2])
+            self.in_fp8(fused, x, padding)
+        reason = f"named; without FP8, because it would be slower with fewer than {tokens} tokens"
+        self.assertEqual([call.reason for call in calls], [reason] * 2)
+        with self.on_triton():
+            sixteen_bit = patched(stock, skip_padding=True)(x[:2], src_key_padding_mask=padding[:2])
+        self.assertTrue(torch.equal(ours, sixteen_bit))
 
     def test_the_portable_path_warns(self):
         stock, x = stock_layer(CASE), inputs_of()[0].float()

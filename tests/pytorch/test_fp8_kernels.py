@@ -15,7 +15,7 @@ from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, random_tensor
 from tests.pytorch.test_matmul_kernels import EPS, Case
 from tests.support.environment import ON_GPU, for_each
-from tests.support.fp8 import use_fp8_at_any_width
+from tests.support.fp8 import use_fp8_at_any_size
 
 E4M3 = torch.float8_e4m3fn
 CASES = {
@@ -42,7 +42,7 @@ def in_e4m3(x):
 
 class Fp8KernelTest(unittest.TestCase):
     def setUp(self):
-        use_fp8_at_any_width(self, host_for(torch.empty(0, device=DEVICE).device).chip)
+        use_fp8_at_any_size(self, host_for(torch.empty(0, device=DEVICE).device).chip)
 
     def assert_rounds(self, values, exact, slack):
         """`values` must be E4M3's nearest to some number within `slack` of `exact`."""

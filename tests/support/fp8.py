@@ -12,6 +12,7 @@ import numpy as np
 
 from fusedlayers.backends.triton.fp8.linear import fp8_refusal
 from fusedlayers.encoder import fp8
+from fusedlayers.ops.encoder import segment
 
 IN_FP8 = "named; products in FP8"
 
@@ -22,7 +23,8 @@ def assert_accurate_in_fp8(ours, reference, exact):
     assert error >= reference_error / 4, "the error is too small for products in FP8"
 
 
-def use_fp8_at_any_width(test, chip):
+def use_fp8_at_any_size(test, chip):
     if refusal := fp8_refusal(chip):
         raise unittest.SkipTest(refusal)
     test.enterContext(mock.patch.object(fp8, "LEAST_WIDTH", 0))
+    test.enterContext(mock.patch.object(segment, "least_rows", lambda width: 0))

@@ -14,6 +14,11 @@ from fusedlayers.runtime.host import FP8, DType
 from fusedlayers.runtime.planner import Slot
 
 
+def least_rows(width: int) -> int:
+    """With fewer, rounding the weights costs more than the products gain."""
+    return 2048 if width >= 768 else 8192
+
+
 def _stored(context: Context, parts: tuple[Projection, ...]) -> StoredWeights:
     weights = [context.inputs[part.weight] for part in parts]
     return StoredWeights(weights, [context.slot(part.bias) for part in parts], parts[0].out_first)

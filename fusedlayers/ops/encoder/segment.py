@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from fusedlayers.backends.protocols.attention import Sequences
 from fusedlayers.backends.protocols.common import Rows
+from fusedlayers.dispatch import Call
 from fusedlayers.encoder.checks import ArgumentError, check_block, check_embeddings, require_shape, sides
 from fusedlayers.encoder.description import (
     AttentionBlock,
@@ -29,6 +30,7 @@ from fusedlayers.ops.encoder.attention import BIAS, MASKS, TABLES, PlannedAttent
 from fusedlayers.ops.encoder.block import Hidden, PlannedBlock
 from fusedlayers.ops.encoder.context import Context, EncoderKernels
 from fusedlayers.ops.encoder.embeddings import PlannedEmbeddings, by_position
+from fusedlayers.ops.encoder.fp8 import least_rows
 from fusedlayers.ops.encoder.index import PADDING, VISIBLE, BatchOp, plan_index
 from fusedlayers.ops.encoder.mlp import PlannedMlp
 from fusedlayers.ops.op import MAX_ROWS, Grads
@@ -87,9 +89,11 @@ class SegmentOp(BatchOp):
         first, second = (*inputs["x"].shape, 1)[:2]
         return (second, first) if options.sequence_first else (first, second)
 
+    def _width(self) -> int:
+        return sides(self.options.blocks[0].out, self.inputs)[1]
+
     def check(self) -> None:
-        inputs, options, (batch, length) = self.inputs, self.options, self._grid()
-        width = sides(options.blocks[0].out, inputs)[1]
+        inputs, options, (batch, length), width = self.inputs, self.options, self._grid(), self._width()
         grid = (length, batch) if options.sequence_first else (batch, length)
         shapes: dict[str, Any] = dict.fromkeys((VISIBLE, PADDING, "token_rows"), (batch, length))
         shapes["x"] = (*(inputs["origins"].shape if options.takes_rows else grid), width)
@@ -136,6 +140,24 @@ class SegmentOp(BatchOp):
         sequences = Sequences(batch, length, rows, sequence_first, inputs["cu_seqlens"], origins, True)
         return sequences._replace(token_rows=inputs["token_rows"])
 
+    def _blocks_for(self, rows: Rows) -> tuple[Block, ...]:
+        """Padding counts, so that the choice depends on the batch's shape and not on what it holds."""
+        blocks = self.options.blocks
+        if any(block.fp8 for block in blocks) and rows.total < least_rows(self._width()):
+            return tuple(block._replace(fp8=False) for block in blocks)
+        return blocks
+
+    def explained(self, calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        too_few = (
+            f"without FP8, because it would be slower with fewer than {least_rows(self._width())} tokens"
+        )
+        return tuple(
+            call._replace(reason=f"{call.reason}; {'products in FP8' if planned.block.fp8 else too_few}")
+            if asked.fp8
+            else call
+            for call, asked, planned in zip(calls, self.options.blocks, self.blocks, strict=False)
+        )
+
     def forward(self, keep: bool) -> tuple[Slot, tuple[()]]:
         kernels, plan, options = self.kernels, self.plan, self.options
         sequences = self._sequences()
@@ -145,17 +167,18 @@ class SegmentOp(BatchOp):
             kernels, plan, self.inputs, sequences, options.precision, options.causal, options.is_flat
         )
         self.context, packed = context, sequences.rows.packed
+        blocks = self._blocks_for(sequences.rows)
         self.embeddings = options.embeddings and PlannedEmbeddings(context, options.embeddings, site=0)
         if self.embeddings:
-            states = self.embeddings.forward(keep, options.blocks[0])
+            states = self.embeddings.forward(keep, blocks[0])
         elif packed and not options.takes_rows:
             states = Hidden(kernels.pack_tokens(plan, self.inputs["x"], sequences))
         else:
             states = self._given(self.inputs["x"], keep)
 
         self.blocks: list[PlannedBlock] = []
-        followers = (*options.blocks[1:], None)
-        for index, (block, following) in enumerate(zip(options.blocks, followers, strict=True)):
+        followers = (*blocks[1:], None)
+        for index, (block, following) in enumerate(zip(blocks, followers, strict=True)):
             kind = PlannedAttention if isinstance(block, AttentionBlock) else PlannedMlp
             planned = kind(context, block, index, site=1 + 2 * (options.first_block + index))
             if packed and kind is PlannedMlp and self.blocks and not (block.norm_first or states.operand):
