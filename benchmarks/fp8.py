@@ -13,13 +13,13 @@ import os
 import statistics
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks import job_runs, timing, workers
+from benchmarks.fp8_accuracy import LEAST_WORST, require_fp8
 from benchmarks.fp8_peer import with_torchao
 from benchmarks.fp8_reference import bounded_in_torch, rounded_products
 from benchmarks.job_variants import FUSED, Options
@@ -27,21 +27,11 @@ from benchmarks.jobs import JOBS, Job
 from benchmarks.markdown import markdown
 from benchmarks.workers import Figures, Task
 from benchmarks.workloads import DTYPE, SHAPES, Shape
-from fusedlayers import trace
 from fusedlayers_torch import patch_model
 
 FP8, SIXTEEN_BIT, TORCHAO = VARIANTS = ("FP8", "16-bit", "torchao")
 LAYERS = {"base": SHAPES["base"], "long": SHAPES["long"], "wide": Shape(12, 1500, 1280, 16, 5120)}
 JOB = next(job for job in JOBS if job.label == "BERT-base")
-_LEAST_COSINE = 0.99
-
-
-def _require_fp8(step: Callable[[], Tensor]) -> Tensor:
-    with trace() as calls:
-        out = step()
-    if not calls or not all(call.reason.endswith("products in FP8") for call in calls):
-        raise RuntimeError(f"not every block ran in FP8: {calls}")
-    return out
 
 
 class LayerCell:
@@ -67,7 +57,7 @@ class LayerCell:
             layer = copy.deepcopy(self.stock).eval()
             patch_model(layer, skip_padding=self.padding is not None, fp8=variant == FP8)
             step = functools.partial(layer, self.x, src_key_padding_mask=self.padding)
-        self.check(_require_fp8(step) if variant == FP8 else step())
+        self.check(require_fp8(step) if variant == FP8 else step())
         return step
 
     def check(self, out: Tensor) -> None:
@@ -97,8 +87,8 @@ def _measure_job(job: Job, variant: str, options: Options) -> Iterator[Figures]:
         batch = run.batches.for_checking()
         before = run.step(batch)
         patch_model(run.model, skip_padding=True, fp8=True)
-        worst = torch.cosine_similarity(_require_fp8(lambda: run.step(batch)).float(), before.float()).min()
-        if not worst >= _LEAST_COSINE:
+        worst = torch.cosine_similarity(require_fp8(lambda: run.step(batch)).float(), before.float()).min()
+        if not worst >= LEAST_WORST:
             raise RuntimeError(f"an embedding's cosine to the 16-bit one is {worst:.4f}")
     yield {}
     yield {variant: 1e3 * min(job_runs._sustained_milliseconds(run))}
@@ -118,7 +108,8 @@ def tasks(has_torchao: bool) -> list[Task]:
 
 def table(microseconds: Mapping[str, Figures]) -> str:
     """A ratio is the other variant's time over FP8's."""
-    rows, of_layers = [], defaultdict(list)
+    rows = []
+    of_layers: dict[str, list[float]] = {other: [] for other in VARIANTS[1:]}
     for name, times in microseconds.items():
         row = [name, *(f"{times[variant]:.0f}" if variant in times else "" for variant in VARIANTS)]
         for other in VARIANTS[1:]:

@@ -5,6 +5,7 @@ The texts are paragraphs of Python's language reference, which comes with Python
 """
 
 import argparse
+from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from benchmarks.fp8_reference import bounded_in_bert, rounded_products
 from benchmarks.markdown import markdown
-from fusedlayers import use_backend
+from fusedlayers import trace, use_backend
 from fusedlayers_torch import patch_model
 
 MODELS = (
@@ -35,6 +36,14 @@ class Drift(NamedTuple):
     same_nearest: float  # the share of texts whose nearest neighbour stays
 
 
+def require_fp8(step: Callable[[], Tensor]) -> Tensor:
+    with trace() as calls:
+        out = step()
+    if not calls or not all(call.reason.endswith("products in FP8") for call in calls):
+        raise RuntimeError(f"not every block ran in FP8: {calls}")
+    return out
+
+
 def paragraphs() -> list[str]:
     """Prose only, sorted by length. Code and tables are indented or ruled."""
     found = [part for topic in topics.values() for part in topic.split("\n\n")]
@@ -42,11 +51,11 @@ def paragraphs() -> list[str]:
     return sorted((text for text in prose if 200 <= len(text) <= 500), key=lambda text: (len(text), text))
 
 
-def embeddings(model: Any, tokenizer: Any, texts: list[str]) -> Tensor:
+def embeddings(model: Any, tokenizer: Any, texts: list[str], size: int = _BATCH) -> Tensor:
     """Mean-pooled, and of length 1."""
     pooled = []
-    for first in range(0, len(texts), _BATCH):
-        batch = tokenizer(texts[first : first + _BATCH], padding=True, return_tensors="pt").to(model.device)
+    for first in range(0, len(texts), size):
+        batch = tokenizer(texts[first : first + size], padding=True, return_tensors="pt").to(model.device)
         pooled.append((model(**batch)[0].float() * batch["attention_mask"][..., None]).sum(1))
     return F.normalize(torch.cat(pooled))
 
@@ -69,11 +78,12 @@ def measure(name: str, texts: list[str], on_kernels: bool) -> Drift:
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
     model.to("cuda" if on_kernels else "cpu", torch.float32).eval()
     exact = embeddings(model, tokenizer, texts)
-    if on_kernels:
-        patch_model(model.half(), skip_padding=True, fp8=True)
-    layers = model.encoder.layer
-    with use_backend("triton") if on_kernels else rounded_products(layers, bounded_in_bert(layers)):
-        return drift(embeddings(model, tokenizer, texts), exact)
+    if not on_kernels:
+        with rounded_products(model.encoder.layer, bounded_in_bert(model.encoder.layer)):
+            return drift(embeddings(model, tokenizer, texts), exact)
+    patch_model(model.half(), skip_padding=True, fp8=True)
+    with use_backend("triton"):  # in one batch, since a small one would run in 16 bits
+        return drift(require_fp8(lambda: embeddings(model, tokenizer, texts, len(texts))), exact)
 
 
 def main() -> None:

@@ -57,6 +57,7 @@ class FamiliesTest(HuggingFaceTest):
 class TrainedModelTest(HuggingFaceTest):
     @each(fp8_accuracy.MODELS)
     def test_embeddings_stay_near(self, name):
+        use_fp8_at_any_size(self, host_for(torch.empty(0, device=DEVICE).device).chip)
         found = fp8_accuracy.measure(name, fp8_accuracy.paragraphs()[::8], on_kernels=ON_GPU)
         self.assertGreaterEqual(found.mean, fp8_accuracy.LEAST_MEAN)
         self.assertGreaterEqual(found.worst, fp8_accuracy.LEAST_WORST)

@@ -98,7 +98,7 @@ class Fp8Test(TorchTest):
             layer.self_attn.in_proj_weight[: 2 * case.width] /= 1500
         self.check(stock, case, True, 1500 * inputs_of(case)[0])
 
-    def test_a_sequence_has_the_same_bits_in_any_batch(self):
+    def test_a_sequence_has_the_same_bits_in_any_batch_that_runs_in_fp8(self):
         case = CASES.get("base", CASE)
         fused, (x, padding) = (
             patched(stock_encoder(case).to(HALF), skip_padding=True, fp8=True),
