@@ -22,7 +22,7 @@ def check_fp8(value: object) -> None:
 
 
 def wants_fp8(layer: Any) -> bool:
-    return layer.__dict__.get(FP8_FLAG, False)
+    return hasattr(layer, FP8_FLAG)  # torch.compile guards this, but not a key that `__dict__` lacks
 
 
 def set_fp8(layer: Any, fp8: bool) -> None:

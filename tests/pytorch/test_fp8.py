@@ -204,6 +204,13 @@ class Fp8Test(TorchTest):
         with use_backend("portable"), self.warns("fp8=True has no effect"):
             torch.testing.assert_close(patched(stock, fp8=True)(x), stock(x))
 
+    def test_compiled_code_notices_the_flag(self):
+        layer = stock_layer(CASE)
+        compiled = torch.compile(lambda x: x + fp8.wants_fp8(layer), fullgraph=True, backend="eager")
+        for wanted in (False, True, False):
+            patch_model(layer, fp8=wanted)
+            self.assertEqual(compiled(torch.zeros(())), wanted)
+
     @on_gpu_or_thorough
     def test_compiled_code_gives_the_same_bits(self):
         fused, (x, padding) = patched(stock_encoder(CASE).to(HALF), skip_padding=True, fp8=True), inputs_of()
