@@ -5,6 +5,7 @@ import unittest
 
 from fusedlayers.backends.protocols.ada_norm import AdaNormKernels
 from fusedlayers.backends.protocols.attention import AttentionKernels
+from fusedlayers.backends.protocols.fp8 import Fp8Kernels
 from fusedlayers.backends.protocols.loss import LossKernels
 from fusedlayers.backends.protocols.matmul import MatmulKernels
 from fusedlayers.backends.protocols.mhc import MhcKernels
@@ -28,5 +29,5 @@ def assert_meets(backend, *protocols):
 class OpProtocolTest(unittest.TestCase):
     def test_triton(self):
         require("triton")
-        assert_meets(load_backend("triton"), AdaNormKernels, LossKernels, MhcKernels, SumKernels)
+        assert_meets(load_backend("triton"), AdaNormKernels, Fp8Kernels, LossKernels, MhcKernels, SumKernels)
         assert_meets(load_backend("triton"), AttentionKernels, MatmulKernels, NormKernels, TokenKernels)

@@ -2,18 +2,20 @@
 
 import copy
 import re
+import unittest
 
 import torch
 from torch import nn
 
 from benchmarks import fp8_accuracy
 from benchmarks.fp8_reference import rounded_products
-from fusedlayers_torch import hf
+from fusedlayers import use_backend
+from fusedlayers_torch import explain, hf
 from fusedlayers_torch.host import host_for
 from tests.huggingface.support import HuggingFaceTest
 from tests.huggingface.tiny_models import BY_NAME, at_real_tokens, quietly_patched, tiny_inputs, tiny_model
 from tests.pytorch.support import DEVICE, in_float64, poisoned_buffers
-from tests.support.environment import DTYPES, ON_GPU, for_each
+from tests.support.environment import DTYPES, ON_GPU, for_each, installed
 from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_size
 from tests.support.thorough import THOROUGH, thorough
 
@@ -51,6 +53,19 @@ class FamiliesTest(HuggingFaceTest):
             found.append(at_real_tokens(exact)(**in_float64(inputs)))
         self.assertEqual({call.reason for call in calls if call.backend == "triton"}, {IN_FP8})
         assert_accurate_in_fp8(*(out.double().cpu().numpy() for out in found))
+
+    @unittest.skipUnless(installed("peft"), "needs peft")
+    def test_a_block_with_lora_stays_in_16_bits(self):
+        import peft
+
+        use_fp8_at_any_size(self, host_for(torch.empty(0, device=DEVICE).device).chip)
+        stock = tiny_model("BERT", HALF, intermediate_size=48, num_hidden_layers=1)
+        inputs, config = tiny_inputs("BERT", stock, HALF), peft.LoraConfig(target_modules=["query"])
+        fused = quietly_patched(peft.get_peft_model(stock, config).eval(), fp8=True)
+        with torch.no_grad(), use_backend("triton"), self.assertWarnsRegex(UserWarning, "merge them"):
+            attention, mlp = explain(fused, **inputs)
+        self.assertIn("without FP8, because the block has LoRA adapters", attention.reason)
+        self.assertEqual(mlp.reason, IN_FP8)
 
 
 @thorough

@@ -197,26 +197,36 @@ def _backward_spec(width: int, norm: NormWeights | None) -> _NormSpec:
     return _NormSpec(width, max(1, 2048 // block), block, *_norm_fields(norm), warps=warps, stages=stages)
 
 
+def _launch_forward(
+    plan: Planner,
+    rows: Rows,
+    x: Slot,
+    norm: NormWeights | None,
+    residual: Residual | None,
+    results: tuple[Slot | None, ...],
+) -> None:
+    """`results` are the kernel's parameters from `out` to `stats`."""
+    weight, bias, eps = (norm or _NO_NORM)[:3]
+    skip, branch_bias, dropout, scales, clamps = residual or Residual(None, None, NO_DROPOUT)
+    spec = _forward_spec(x.shape[-1], norm, clamps)
+    tensors = (x, branch_bias, *scales, skip, weight, bias, dropout.seed, *results, rows.live)
+    scalars = (rows.total, eps, *dropout.scalars)
+    _norm_forward_kernel.launch(plan, cdiv(rows.total, spec.block_rows), tensors, scalars, spec)
+
+
 def norm_forward(
     plan: Planner,
     rows: Rows,
     x: Slot,
-    out: Slot | None,
+    out: Slot,
     norm: NormWeights | None,
     residual: Residual | None = None,
     *,
     summed: Slot | None = None,
     stats: Slot | None = None,
     second_out: Slot | None = None,
-    second_scales: Slot | None = None,
 ) -> None:
-    weight, bias, eps = (norm or _NO_NORM)[:3]
-    skip, branch_bias, dropout, scales, clamps = residual or Residual(None, None, NO_DROPOUT)
-    spec = _forward_spec(x.shape[-1], norm, clamps)
-    inputs = (x, branch_bias, *scales, skip, weight, bias, dropout.seed)
-    tensors = (*inputs, out, second_out, second_scales, summed, stats, rows.live)
-    scalars = (rows.total, eps, *dropout.scalars)
-    _norm_forward_kernel.launch(plan, cdiv(rows.total, spec.block_rows), tensors, scalars, spec)
+    _launch_forward(plan, rows, x, norm, residual, (out, second_out, None, summed, stats))
 
 
 def norm_to_fp8(
@@ -229,7 +239,7 @@ def norm_to_fp8(
 ) -> Fp8Rows:
     values = plan.empty((rows.total, x.shape[-1]), plan.dtypes[FP8])
     scales = plan.empty((rows.total,), plan.float32)
-    norm_forward(plan, rows, x, out, norm, residual, second_out=values, second_scales=scales)
+    _launch_forward(plan, rows, x, norm, residual, (out, values, scales, None, None))
     return Fp8Rows(values, scales, norm=norm)
 
 
