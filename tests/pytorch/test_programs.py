@@ -18,7 +18,7 @@ from fusedlayers.runtime.host import Chip
 from fusedlayers_torch.__main__ import TorchSelfCheck
 from tests.support.environment import ON_GPU, ROOT, for_each, installed, run_python, snippets
 
-_TOPICS = ("pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving", "own_layers")
+_TOPICS = "pytorch", "padding", "backends", "cross_entropy", "ada_norm", "mhc", "serving", "own_layers", "fp8"
 PAGES = {"readme": "README.md", **{name: f"docs/{name}.md" for name in _TOPICS}}
 
 
