@@ -29,14 +29,15 @@ from tests.pytorch.support import (
 from tests.support.cases import LayerCase, kernel_route
 from tests.support.environment import DTYPES, ON_GPU, for_each
 from tests.support.fp8 import IN_FP8, assert_accurate_in_fp8, use_fp8_at_any_size
-from tests.support.thorough import on_gpu_or_thorough
+from tests.support.thorough import THOROUGH, on_gpu_or_thorough
 
 HALF = getattr(torch, DTYPES[-1])
 CASE = LayerCase(batch=3, length=11, ffn=80)
+SEQUENCE_FIRST = CASE._replace(batch_first=False, bias=False, activation="silu")
 CASES = {
     "post_norm": CASE,
     "pre_norm": CASE._replace(norm_first=True, activation="relu", route="hopper"),
-    "sequence_first_without_biases": CASE._replace(batch_first=False, bias=False, activation="silu"),
+    **({"sequence_first_without_biases": SEQUENCE_FIRST} if ON_GPU or THOROUGH else {}),
     **({"base": LayerCase(8, 300, 12, 64, 3072)} if ON_GPU else {}),
 }
 
