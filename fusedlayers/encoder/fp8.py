@@ -12,7 +12,7 @@ from fusedlayers.ops.op import MAX_WIDTH
 from fusedlayers.runtime.host import Tensor
 
 FP8_FLAG = "_fusedlayers_fp8"  # an attribute of a layer, which only those that ask for FP8 have
-# In a narrower layer, rounding the weights and operands costs more than the products gain, in any batch.
+# At this width FP8 already needs 8192 tokens to gain. Narrower layers have not been measured.
 LEAST_WIDTH = 384
 
 
@@ -65,7 +65,7 @@ def choose_fp8(
     if reason:
         framework.warn_once(f"fusedlayers runs blocks without FP8, because {reason}.")
     elif sides(block.out, parameters)[1] < LEAST_WIDTH:
-        reason = f"it would be slower at a width below {LEAST_WIDTH}"
+        reason = f"the width is below {LEAST_WIDTH}"
     if reason:
         return block, Call(call.op, call.backend, f"{call.reason}; without FP8, because {reason}")
     return block._replace(fp8=True), call

@@ -182,7 +182,7 @@ class Fp8Test(TorchTest):
 
     def test_a_narrow_layer_stays_in_16_bits_in_silence(self):
         with mock.patch.object(fp8, "LEAST_WIDTH", CASE.width + 1):
-            self.assert_runs_without_fp8(stock_layer(CASE).to(HALF), "it would be slower", warns=False)
+            self.assert_runs_without_fp8(stock_layer(CASE).to(HALF), "the width is below", warns=False)
 
     def test_so_does_a_batch_of_a_small_shape(self):
         stock, (x, padding) = stock_layer(CASE).to(HALF), inputs_of()
