@@ -30,6 +30,7 @@ CHIPS = {
 
 BERT = SegmentCase(embeddings=True, separate_qkv=True)
 INFERENCE = {"dropout": 0.0, "train": False}
+FP8 = {"fp8": True, **INFERENCE}
 CASES = {
     "training": SegmentCase(),
     "small_masked": SegmentCase(
@@ -42,6 +43,7 @@ CASES = {
     "head_256_masked": SegmentCase(head_size=256, heads=3, mask=True, mlp=False),
     "packed_extras": SegmentCase("float16", packed="host", norm_first=True, extras=True),
     "packed_lora": SegmentCase(packed="host", autocast=True, lora_rank=16, mlp=False),
+    "packed_fp8": SegmentCase(packed="device", norm_first=True, **FP8),
     "float32": SegmentCase("float32", key_mask=True),
     "float32_head_256": SegmentCase("float32", head_size=256, heads=3, mlp=False),
     **OP_CASES,
@@ -68,10 +70,20 @@ CASES = {
         extras_head_128=SegmentCase(
             "float16", head_size=128, heads=8, packed="host", norm_first=True, extras=True, lora_rank=3
         ),
+        fp8_post_norm=SegmentCase(packed="device", layers=2, **FP8),
+        fp8_gated=SegmentCase("float16", norm_first=True, rotary_gated=True, extras=True, **FP8),
+        fp8_paddle_weights=BERT._replace(out_first=False, autocast=True, layers=2, **FP8),
         odd_width=SegmentCase(head_size=45, heads=17, packed="host"),
     ),
 }
 EVERY_SIZE_CLASS = set(CASES) if THOROUGH else {"packed_inference"}
+
+
+def cases_for(chip):
+    from fusedlayers.backends.triton.fp8.linear import fp8_refusal
+
+    has_fp8 = not fp8_refusal(CHIPS[chip][0])
+    return [name for name, case in CASES.items() if has_fp8 or not getattr(case, "fp8", False)]
 
 
 def compile_case(chip, name):
@@ -127,7 +139,7 @@ def early_refills(code, stages):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or CASES:
+    for name in sys.argv[2:] or cases_for(sys.argv[1]):
         for kernel, is_direct in compile_case(CHIPS[sys.argv[1]][0], name).items():
             code = kernel.asm["ttgir"]
             open_barriers = code.count("ttng.init_barrier") - code.count("ttng.inval_barrier")
