@@ -248,6 +248,8 @@ CASES = {
     "spare_rows": Case(batch=3, packed=True, total=210, causal=True),
     "more_rows_than_positions": Case(10, 3, packed=True, total=300),
     "live_rows": Case(batch=3, packed=True, total=210, live=128, head_size=64),
+    "head_in_two_parts": Case(batch=1, head_size=80, dropout=0.2, key_mask=True, mask=True),
+    "packed_head_in_two_parts": Case(batch=3, packed=True, total=210, separate=True, head_size=40),
     "live_rows_rotary": Case(batch=3, packed=True, total=210, live=128, rotary=True),
 }
 

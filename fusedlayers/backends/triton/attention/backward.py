@@ -16,6 +16,14 @@ from fusedlayers.backends.triton.attention.partials import (
     store_partials,
     store_zero_partials,
 )
+from fusedlayers.backends.triton.attention.parts import (
+    add_weighted,
+    keep_rows,
+    pair_products,
+    row_products,
+    scale_parts,
+    zero_parts,
+)
 from fusedlayers.backends.triton.attention.planes import (
     Head,
     Plane,
@@ -39,16 +47,15 @@ from fusedlayers.backends.triton.attention.scores import (
 )
 from fusedlayers.backends.triton.attention.spec import AttentionArguments, matrices
 from fusedlayers.backends.triton.launch import Kernel, cdiv
-from fusedlayers.backends.triton.tiles import dot
 from fusedlayers.runtime.planner import Planner, Slot
 
 
 @triton.jit
 def score_gradients(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    grad: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    grad: tl.tuple,
     softmax_stats: tl.tuple,
     expected: tl.tensor,
     query: tl.tensor,
@@ -58,8 +65,8 @@ def score_gradients(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of a [queries, keys] tile of scores, divided by dropout's `keep_scale`."""
-    products = dot(q, k.T, None, spec)
-    grad_weights = dot(grad, v.T, None, spec)
+    products = pair_products(q, k, spec)
+    grad_weights = pair_products(grad, v, spec)
     weights = probabilities(products, softmax_stats, query, key, False, masked, plane, spec)
     if spec.dropout:
         grad_weights = drop_weights(grad_weights, query, key, False, plane, spec)
@@ -68,7 +75,7 @@ def score_gradients(
 
 @triton.jit
 def _sum_over_keys(
-    grad_q: tl.tensor,
+    grad_q: tl.tuple,
     resident: tl.tuple,
     k_head: Head,
     v_head: Head,
@@ -79,13 +86,13 @@ def _sum_over_keys(
     stages: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     q, grad, softmax_stats, expected = resident  # `q`, `grad` and `grad_q` are [queries, head size]
     for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(k_head, key, spec.block_keys, not masked, plane, spec)
         v = stream_head(v_head, key, spec.block_keys, not masked, plane, spec)
         grad_scores = score_gradients(q, k, v, grad, softmax_stats, expected, query, key, masked, plane, spec)
-        grad_q = dot(grad_scores, k, grad_q, spec)
+        grad_q = add_weighted(grad_q, grad_scores, k, spec)
     return grad_q
 
 
@@ -135,7 +142,7 @@ def _attention_backward_queries_kernel(
     )
     plane = find_plane(index, cu_seqlens, origins, key_bias, key_extents, mask, seed, scalars, spec)
     query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries
-    grad_q = tl.zeros((spec.block_queries, spec.block_head), tl.float32)
+    grad_q = zero_parts(spec.block_queries, spec)
     grid = (cu_seqlens, batch, length, rows_in_use)
     grad_q_head, _, _ = find_heads(
         grad_q_matrix, grad_k_matrix, grad_v_matrix, spec.grad_qkv, plane.column, plane.key_column
@@ -153,7 +160,7 @@ def _attention_backward_queries_kernel(
     grad = load_head(context_head(grad_context, plane, spec), query, spec.block_queries, plane, spec)
     out = load_head(context_head(context, plane, spec), query, spec.block_queries, plane, spec)
     # The softmax-weighted mean of each query's weight gradients, which the keys' kernel needs too.
-    expected = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
+    expected = row_products(out, grad) / tl.maximum(keep_scale, 1.0)
     store_statistic(expectations, index, query, expected, plane)
 
     resident = (q, grad, load_softmax_stats(stats, query, False, False, plane, spec), expected)
@@ -172,7 +179,7 @@ def _attention_backward_queries_kernel(
             middle = end
     stages: tl.constexpr = spec.stages if spec.masks_every_tile else 1
     grad_q = _sum_over_keys(grad_q, resident, k_head, v_head, query, middle, end, True, stages, plane, spec)
-    grad_q *= unless_lone_key(spec.scale * keep_scale, plane.length, spec)
+    grad_q = scale_parts(grad_q, unless_lone_key(spec.scale * keep_scale, plane.length, spec))
     store_head(grad_q_head, query, grad_q, plane, spec)
     if partials is not None:
         store_partials(partials, query, length, QUERY, grad_q, plane, spec)
@@ -181,8 +188,8 @@ def _attention_backward_queries_kernel(
 @triton.jit
 def _sum_over_queries(
     grads: tl.tuple,
-    k: tl.tensor,
-    v: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
     sources: tl.tuple,
     key: tl.tensor,
     first: tl.tensor,
@@ -200,8 +207,8 @@ def _sum_over_queries(
         grad = stream_head(grad_head, query, spec.block_queries, not edge, plane, spec)
         softmax_stats = load_softmax_stats(stats, query, not edge, masked, plane, spec)
         expected = load_statistic(expectations, plane.index, query, 0.0, not edge, plane, spec)
-        products = dot(k, q.T, None, spec)  # [keys, queries]
-        grad_weights = dot(v, grad.T, None, spec)
+        products = pair_products(k, q, spec)  # [keys, queries]
+        grad_weights = pair_products(v, grad, spec)
         weights = probabilities(products, softmax_stats, query, key, True, masked, plane, spec)
         if spec.dropout:
             dropped = drop_weights(weights, query, key, True, plane, spec)
@@ -209,16 +216,16 @@ def _sum_over_queries(
         else:
             dropped = weights
             grad_scores = weights * (grad_weights - expected[None, :])
-        grad_v = dot(dropped, grad, grad_v, spec)
-        grad_k = dot(grad_scores, q, grad_k, spec)
+        grad_v = add_weighted(grad_v, dropped, grad, spec)
+        grad_k = add_weighted(grad_k, grad_scores, q, spec)
     return grad_k, grad_v
 
 
 @triton.jit
 def _sum_over_plane(
     grads: tl.tuple,
-    k: tl.tensor,
-    v: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
     sources: tl.tuple,
     key: tl.tensor,
     ranges: tl.tuple,
@@ -304,7 +311,7 @@ def _attention_backward_keys_kernel(
     )
     k = load_head(k_head, key, spec.block_keys, plane, spec)
     v = load_head(v_head, key, spec.block_keys, plane, spec)
-    zeros = tl.zeros((spec.block_keys, spec.block_head), tl.float32)
+    zeros = zero_parts(spec.block_keys, spec)
     grads = (zeros, zeros)
     step: tl.constexpr = spec.block_queries
     end = tl.where((key < plane.end_key) & (key + spec.block_keys > plane.first_key), plane.length, 0)
@@ -334,14 +341,14 @@ def _attention_backward_keys_kernel(
     grad_k, grad_v = grads
 
     if spec.key_bias and not spec.masks_every_tile:
-        grad_k, grad_v = tl.where(hidden[:, None], 0.0, grad_k), tl.where(hidden[:, None], 0.0, grad_v)
-    grad_k *= unless_lone_key(spec.scale * keep_scale, plane.length, spec)
+        grad_k, grad_v = keep_rows(grad_k, ~hidden), keep_rows(grad_v, ~hidden)
+    grad_k = scale_parts(grad_k, unless_lone_key(spec.scale * keep_scale, plane.length, spec))
     store_head(grad_k_head, key, grad_k, plane, spec)
-    grad_v *= keep_scale
+    grad_v = scale_parts(grad_v, keep_scale)
     store_head(grad_v_head, key, grad_v, plane, spec)
     if partials is not None:
-        real = (key + tl.arange(0, spec.block_keys) < plane.length)[:, None]
-        store_partials(partials, key, length, VALUE, tl.where(real, grad_v, 0.0), plane, spec)
+        real = key + tl.arange(0, spec.block_keys) < plane.length
+        store_partials(partials, key, length, VALUE, keep_rows(grad_v, real), plane, spec)
 
 
 def attention_backward(

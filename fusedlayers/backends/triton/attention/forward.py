@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.attention import Attention, Heads
+from fusedlayers.backends.triton.attention.parts import add_weighted, pair_products, scale_parts, zero_parts
 from fusedlayers.backends.triton.attention.planes import (
     Head,
     Plane,
@@ -24,14 +25,14 @@ from fusedlayers.backends.triton.attention.scores import (
 )
 from fusedlayers.backends.triton.attention.spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, cdiv
-from fusedlayers.backends.triton.tiles import LOG2_E, dot
+from fusedlayers.backends.triton.tiles import LOG2_E
 from fusedlayers.runtime.planner import Planner, Slot
 
 
 @triton.jit
 def _attend(
     state: tl.tuple,
-    q: tl.tensor,
+    q: tl.tuple,
     k_head: Head,
     v_head: Head,
     query: tl.tensor,
@@ -45,7 +46,7 @@ def _attend(
     context, peak, total = state  # [queries, head size], [queries], [queries]
     for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(k_head, key, spec.block_keys, not masked, plane, spec)  # [keys, head size]
-        products = dot(q, k.T, None, spec)  # [queries, keys]
+        products = pair_products(q, k, spec)  # [queries, keys]
         if masked:
             scores = masked_scores(products, query, key, False, plane, spec)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -62,7 +63,7 @@ def _attend(
         if spec.dropout:
             weights = drop_weights(weights, query, key, False, plane, spec)
         v = stream_head(v_head, key, spec.block_keys, not masked, plane, spec)
-        context = dot(weights, v, context * decay[:, None], spec)
+        context = add_weighted(scale_parts(context, decay[:, None]), weights, v, spec)
     return context, peak, total
 
 
@@ -119,7 +120,7 @@ def _attention_forward_kernel(
     )
     q = load_head(q_head, query, spec.block_queries, plane, spec)  # [queries, head size]
     state = (
-        tl.zeros((spec.block_queries, spec.block_head), tl.float32),
+        zero_parts(spec.block_queries, spec),
         tl.full((spec.block_queries,), MINUS_INFINITY, tl.float32),
         tl.zeros((spec.block_queries,), tl.float32),
     )
@@ -150,7 +151,7 @@ def _attention_forward_kernel(
     # A query with no visible key gets zero context.
     peak = tl.where(total == 0, 0.0, peak)
     total = tl.where(total == 0, 1.0, total)
-    store_head(out_head, query, context * (keep_scale / total)[:, None], plane, spec)
+    store_head(out_head, query, scale_parts(context, (keep_scale / total)[:, None]), plane, spec)
     if stats is not None:
         first_row = plane.index * (3 if spec.biased else 1)
         store_statistic(stats, first_row, query, peak * LOG2_E + tl.log2(total), plane)
