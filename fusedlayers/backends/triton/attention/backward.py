@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.attention import Attention, Heads
+from fusedlayers.backends.triton.attention.hopper.choice import one_pass_spec
 from fusedlayers.backends.triton.attention.partials import (
     KEY,
     QUERY,
@@ -38,10 +39,13 @@ from fusedlayers.backends.triton.attention.planes import (
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
     drop_weights,
+    key_major_gradients,
     key_ranges,
     load_softmax_stats,
     load_statistic,
+    place_at,
     probabilities,
+    query_range,
     store_statistic,
     unless_lone_key,
 )
@@ -67,9 +71,10 @@ def score_gradients(
     """The gradient of a [queries, keys] tile of scores, divided by dropout's `keep_scale`."""
     products = pair_products(q, k, spec)
     grad_weights = pair_products(grad, v, spec)
-    weights = probabilities(products, softmax_stats, query, key, False, masked, plane, spec)
+    place = place_at(query, key, spec)
+    weights = probabilities(products, softmax_stats, place, False, masked, plane, spec)
     if spec.dropout:
-        grad_weights = drop_weights(grad_weights, query, key, False, plane, spec)
+        grad_weights = drop_weights(grad_weights, place, False, plane, spec)
     return weights * (grad_weights - expected[:, None])
 
 
@@ -161,7 +166,7 @@ def _attention_backward_queries_kernel(
     out = load_head(context_head(context, plane, spec), query, spec.block_queries, plane, spec)
     # The softmax-weighted mean of each query's weight gradients, which the keys' kernel needs too.
     expected = row_products(out, grad) / tl.maximum(keep_scale, 1.0)
-    store_statistic(expectations, index, query, expected, plane)
+    store_statistic(expectations, index, query + tl.arange(0, spec.block_queries), expected, plane)
 
     resident = (q, grad, load_softmax_stats(stats, query, False, False, plane, spec), expected)
     first, middle, end = key_ranges(query, plane, spec)
@@ -209,13 +214,10 @@ def _sum_over_queries(
         expected = load_statistic(expectations, plane.index, query, 0.0, not edge, plane, spec)
         products = pair_products(k, q, spec)  # [keys, queries]
         grad_weights = pair_products(v, grad, spec)
-        weights = probabilities(products, softmax_stats, query, key, True, masked, plane, spec)
-        if spec.dropout:
-            dropped = drop_weights(weights, query, key, True, plane, spec)
-            grad_scores = dropped * grad_weights - weights * expected[None, :]
-        else:
-            dropped = weights
-            grad_scores = weights * (grad_weights - expected[None, :])
+        place = place_at(query, key, spec)
+        weights = probabilities(products, softmax_stats, place, True, masked, plane, spec)
+        dropped = drop_weights(weights, place, True, plane, spec) if spec.dropout else weights
+        grad_scores = key_major_gradients(weights, dropped, grad_weights, expected, spec)
         grad_v = add_weighted(grad_v, dropped, grad, spec)
         grad_k = add_weighted(grad_k, grad_scores, q, spec)
     return grad_k, grad_v
@@ -314,11 +316,9 @@ def _attention_backward_keys_kernel(
     zeros = zero_parts(spec.block_keys, spec)
     grads = (zeros, zeros)
     step: tl.constexpr = spec.block_queries
-    end = tl.where((key < plane.end_key) & (key + spec.block_keys > plane.first_key), plane.length, 0)
-    first = tl.cdiv(key + spec.block_keys, step) * step if spec.causal else 0
-    if spec.window:  # as in `key_ranges`
-        first = tl.maximum(first, key - spec.window + 1) // step * step
-        end = tl.minimum(end, tl.cdiv(key + spec.block_keys - 1 + spec.window, step) * step)
+    first, end = query_range(key, plane, spec)
+    if spec.causal:
+        first = tl.cdiv(key + spec.block_keys, step) * step
     middle = tl.maximum(first, end // step * step)
     if spec.key_bias and not spec.masks_every_tile:
         # A key's gradients depend on no other key's, so hidden ones can be summed as if visible, and zeroed.
@@ -366,11 +366,19 @@ def attention_backward(
     scalars = (shared.rows_in_use,)
     by_queries, by_keys = shared.by_queries, shared.by_keys
     expectations = plan.empty((batch * layout.query_heads, stats.shape[1]), plan.float32)
+    one_pass = one_pass_spec(shared, qkv, grad_qkv, grad_context)
     partials = None
     if want_partials:
-        partials = plan.empty(
-            (batch * cdiv(length, by_keys.partial_rows), partials_width(layout)), plan.float32
+        rows = batch * cdiv(length, (one_pass or by_keys).partial_rows)
+        partials = plan.empty((rows, partials_width(layout)), plan.float32)
+    if one_pass:
+        from fusedlayers.backends.triton.attention.hopper.backward import launch_one_pass
+
+        written = (*matrices(grad_qkv), partials)
+        launch_one_pass(
+            shared, one_pass, attention.sequences, context, stats, grad_context, expectations, written
         )
+        return expectations, partials
     common = (grad_context, stats, expectations, *matrices(grad_qkv), partials, shared.live_rows)
     programs = batch * layout.query_heads * cdiv(length, by_queries.block_queries)
     shared.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *common), scalars)

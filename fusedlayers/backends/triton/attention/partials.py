@@ -19,18 +19,24 @@ def partials_width(layout: HeadLayout) -> int:
 
 
 @triton.jit
-def _store_row(
+def partial_sums_at(
     partials: tl.tensor,
-    row: tl.tensor,
+    start: tl.tensor,
+    padded_length: tl.tensor,
     gradient: tl.constexpr,
-    tile: tl.tuple,
     plane: Plane,
     spec: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """The address of the plane's sums in the row for the tokens from `start` on."""
+    row = plane.index // spec.heads * tl.cdiv(padded_length, spec.partial_rows) + start // spec.partial_rows
     width: tl.constexpr = spec.heads * spec.head_size
     key_width: tl.constexpr = width // spec.group
     column = plane.column if gradient == QUERY else width + (gradient - KEY) * key_width + plane.key_column
-    base = partials + row.to(tl.int64) * (width + 2 * key_width) + column
+    return partials + row.to(tl.int64) * (width + 2 * key_width) + column
+
+
+@triton.jit
+def _store_row(base: tl.tensor, tile: tl.tuple, spec: tl.constexpr) -> None:
     for part in tl.static_range(len(tile)):
         store_column_sums(
             base + part * spec.head_parts[0], 0, part_size(part, spec.head_size, spec.head_parts), tile[part]
@@ -49,12 +55,11 @@ def store_zero_partials(
     spec: tl.constexpr,
 ) -> None:
     """Zero the rows of a block of tokens, but for the first `skip`."""
-    rows = tl.cdiv(padded_length, spec.partial_rows)
     for offset in tl.static_range(skip, block // spec.partial_rows):
-        row = start // spec.partial_rows + offset
-        if row < rows:
-            zeros = zero_parts(1, spec)
-            _store_row(partials, plane.index // spec.heads * rows + row, gradient, zeros, plane, spec)
+        first = start + offset * spec.partial_rows
+        if first < padded_length:
+            base = partial_sums_at(partials, first, padded_length, gradient, plane, spec)
+            _store_row(base, zero_parts(1, spec), spec)
 
 
 @triton.jit
@@ -68,6 +73,5 @@ def store_partials(
     spec: tl.constexpr,
 ) -> None:
     """Sum a [tokens, head size] tile into the first row of its block, and zero the others."""
-    row = plane.index // spec.heads * tl.cdiv(padded_length, spec.partial_rows) + start // spec.partial_rows
-    _store_row(partials, row, gradient, tile, plane, spec)
+    _store_row(partial_sums_at(partials, start, padded_length, gradient, plane, spec), tile, spec)
     store_zero_partials(partials, start, padded_length, gradient, tile[0].shape[0], 1, plane, spec)

@@ -207,6 +207,17 @@ def store_head(head: Head, start: tl.tensor, parts: tl.tuple, plane: Plane, spec
 
 
 @triton.jit
+def spare_rows(
+    start: tl.tensor, block: tl.constexpr, grid: tl.tuple, live: tl.tensor, plane: Plane, spec: tl.constexpr
+) -> tl.tuple:
+    """A packed matrix can end in rows of no sequence. This is the range of a program's blocks of them."""
+    cu_seqlens, batch, padded_length, rows = grid
+    span = tl.cdiv(padded_length, block) * block
+    first = tl.load(cu_seqlens + batch) + plane.index // spec.heads * span + start
+    return first, live_rows(rows, live), batch * span
+
+
+@triton.jit
 def clear_spare_rows(
     head: Head,
     start: tl.tensor,
@@ -216,11 +227,7 @@ def clear_spare_rows(
     plane: Plane,
     spec: tl.constexpr,
 ) -> None:
-    """A packed matrix can end in rows of no sequence. The programs of a head take turns to zero a block."""
     if spec.packed:
-        cu_seqlens, batch, padded_length, rows = grid
-        rows = live_rows(rows, live)
-        span = tl.cdiv(padded_length, block) * block
-        first = tl.load(cu_seqlens + batch) + plane.index // spec.heads * span + start
-        for row in tl.range(first, rows, batch * span, num_stages=1):
+        first, rows, stride = spare_rows(start, block, grid, live, plane, spec)
+        for row in tl.range(first, rows, stride, num_stages=1):
             _store_parts(head.matrix + head.column, row, rows, head.stride, zero_parts(block, spec), spec)

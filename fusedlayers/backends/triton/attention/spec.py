@@ -37,6 +37,7 @@ class AttentionSpec(Spec):
     block_queries: int
     block_keys: int
     head_parts: tuple[int, ...]
+    block_head: int  # their sum
     precision: str
     sequence_first: bool
     packed: bool
@@ -48,13 +49,16 @@ class AttentionSpec(Spec):
     biased: bool  # by either mask
     masks_every_tile: bool  # otherwise most tiles take a loop that applies no mask
     partial_rows: int  # tokens for each row of bias partial sums
+    slack: int = 0  # how far a score may exceed the running peak before that is raised
+    queries_in_registers: bool = False
 
 
-# Measured on an H100, by padded head size: forward, forward with dropout, then the backward kernels
+# Measured on an H100 or H200, by padded head size: forward, forward with dropout, then the backward kernels
 # for queries and for keys. Caps of 128 and 168 registers keep four and three warp groups resident.
 _HOPPER_TILES: dict[int, tuple[tuple[int, ...], ...]] = {
     32: ((64, 64, 4, 3), (64, 64, 4, 3, 128), (64, 64, 4, 3, 168), (64, 64, 4, 3, 168)),
     64: ((64, 64, 4, 3, 128), (128, 64, 8, 3, 128), (64, 64, 4, 3, 168), (32, 64, 4, 3, 168)),
+    80: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2, 168), (32, 64, 4, 3)),
     96: ((64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
     128: ((64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
 }
@@ -138,6 +142,7 @@ class AttentionArguments:
                 block_queries=mine.queries,
                 block_keys=mine.keys,
                 head_parts=parts,
+                block_head=block_head,
                 precision=dot_precision(plan, dtype),
                 sequence_first=sequences.sequence_first,
                 packed=packed,
