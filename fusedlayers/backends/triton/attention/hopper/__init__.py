@@ -1,1 +1,0 @@
-"""Attention in Gluon, for Hopper. Triton's interpreter cannot run these kernels."""
