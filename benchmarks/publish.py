@@ -26,7 +26,7 @@ def joined(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def blocks(results: dict[str, Any]) -> dict[str, list[str]]:
     """For each page, the text of its marked blocks: the jobs', and then the layers' and ops'."""
-    parts = [results | {"cells": []}, results | {"models": {}}]
+    parts: list[dict[str, Any]] = [results | {"cells": []}, results | {"models": {}}]
     return {
         "README.md": list(map(report.headline, parts)),
         "docs/benchmarks.md": ["\n\n".join(job_report.tables(results)), report.tables(parts[1])],

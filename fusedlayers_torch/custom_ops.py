@@ -166,7 +166,8 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
         bundle.new_zeros(shape, dtype=dtype) if grad is None else grad
         for grad, (shape, dtype) in zip(grads, ctx.layouts, strict=False)
     ]
-    results, found = _backward(upstream, bundle, tensors, ctx.text, ctx.needed), {}
+    results = _backward(upstream, bundle, tensors, ctx.text, ctx.needed)
+    found: dict[int, Tensor] = {}
     for group, result in zip(_groups(tensors, ctx.text, ctx.needed), results, strict=True):
         parts = result.split([tensors[index].numel() for index in group]) if len(group) > 1 else [result]
         found |= {index: part.view(tensors[index].shape) for index, part in zip(group, parts, strict=True)}
