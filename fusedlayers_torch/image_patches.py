@@ -43,3 +43,6 @@ class PatchConv2d(nn.Conv2d):
         ):
             return project_patches(input, weight, self.bias)
         return super().forward(input)
+
+
+PatchConv2d.__name__ = "Conv2d"  # as for fused layers, since tools find modules by their class's name
