@@ -4,6 +4,7 @@ import unittest
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -24,7 +25,7 @@ from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
 from tests.support.accuracy import assert_accurate
 from tests.support.bounds import checked_addresses
-from tests.support.environment import DTYPES, ON_GPU, for_each
+from tests.support.environment import DTYPES, ON_GPU, for_each, needs_gpu
 from tests.support.execute import execute
 
 NAN, INFINITY = float("nan"), float("inf")
@@ -56,6 +57,7 @@ class Case(NamedTuple):
     total: int = 0  # packed rows, if there are more than tokens
     live: int = 0
     key_mask: bool = False
+    left_padding: int = 0  # keys that the key mask hides at the start of the last sequence
     mask: bool = False
     rotary: bool = False
     dropout: float = 0.0
@@ -111,8 +113,6 @@ def kept_weights(case, seed, site):
     """[batch, heads, queries, keys]. With equal scores and one-hot values, the context shows the mask."""
     batch, length, heads, size = case.batch, case.length, case.query_heads, 128
     probe = Case(length, batch, heads, heads, size)
-    qkv = torch.zeros(batch, length, 3, heads, size, dtype=torch.float16, device=DEVICE)
-    qkv[:, :, 2] = torch.eye(length, size, device=DEVICE)[:, None]
 
     def program(plan, qkv, seed):
         sequences = Sequences(batch, length, Rows(batch * length))
@@ -121,7 +121,12 @@ def kept_weights(case, seed, site):
         kernels.attention_forward(plan, heads_of(probe, [qkv]), attention, context, None)
         return [context]
 
-    return run(program, qkv.view(batch * length, -1), seed)[0].transpose(1, 2)[..., :length] != 0
+    kept = []
+    for values in torch.eye(length, device=DEVICE).split(size, 1):
+        qkv = torch.zeros(batch, length, 3, heads, size, dtype=torch.float16, device=DEVICE)
+        qkv[:, :, 2, :, : values.shape[1]] = values[:, None]
+        kept.append(run(program, qkv.view(batch * length, -1), seed)[0].transpose(1, 2) != 0)
+    return torch.cat(kept, -1)[..., :length]
 
 
 class Problem:
@@ -138,13 +143,16 @@ class Problem:
         self.key_mask = self.mask = self.cos = self.sin = None
         if case.key_mask:
             self.key_mask = random_tensor(batch, length, dtype=dtype, seed=4)
-            self.key_mask[0, length // 2 :] = -INFINITY
+            self.key_mask[0, length // 2 :] = self.key_mask[-1, : case.left_padding] = -INFINITY
         if case.mask:
             self.mask = random_tensor(1, case.query_heads, length, length, dtype=dtype, seed=5)
         if case.rotary:
             angles = random_tensor(1, length, case.head_size // 2, seed=6).repeat(1, 1, 2)
             self.cos, self.sin = angles.cos(), angles.sin()
-        self.kept = kept_weights(case, self.seed, 5) if case.dropout else None
+        if case.dropout:  # draws follow the tokens' numbers, which skip the padding that packing took out
+            tokens = (self.real.cumsum(1) - 1).clamp(min=0)
+            planes = zip(kept_weights(case, self.seed, 5), tokens, strict=True)
+            self.kept = torch.stack([kept[:, numbers[:, None], numbers] for kept, numbers in planes])
 
     def reference(self, dtype):
         case = self.case
@@ -248,7 +256,43 @@ CASES = {
     "spare_rows": Case(batch=3, packed=True, total=210, causal=True),
     "more_rows_than_positions": Case(10, 3, packed=True, total=300),
     "live_rows": Case(batch=3, packed=True, total=210, live=128, head_size=64),
+    "head_in_two_parts": Case(batch=1, head_size=80, dropout=0.2, key_mask=True, mask=True),
+    "packed_head_in_two_parts": Case(batch=3, packed=True, total=210, separate=True, head_size=40),
     "live_rows_rotary": Case(batch=3, packed=True, total=210, live=128, rotary=True),
+}
+
+# On Hopper these reach every choice of Gluon tiles, with several blocks of keys adding to each tile of dQ.
+LONG = Case(400, key_heads=2, head_size=64)
+LONG_PACKED = LONG._replace(batch=3, packed=True)
+LONG_CASES = {
+    "plain": LONG._replace(length=333),
+    "one_token": LONG._replace(length=1),
+    "one_tile": LONG._replace(length=50, separate=True),
+    "sequence_first": LONG._replace(sequence_first=True, rotary=True),
+    "rising_peaks": LONG._replace(spread=-6.0),
+    "key_mask": LONG._replace(key_mask=True, left_padding=210),
+    "no_visible_key": LONG._replace(key_mask=True, left_padding=400),
+    "packed_groups": LONG_PACKED._replace(query_heads=4, spread=6.0),
+    "packed_dropout": LONG_PACKED._replace(dropout=0.1, total=420, live=384),
+    "packed_key_mask_dropout": LONG_PACKED._replace(key_mask=True, dropout=0.3),
+    "window": LONG._replace(window=65),
+    "window_under_a_key_mask": LONG._replace(window=5, key_mask=True, left_padding=150),
+    "packed_window": LONG_PACKED._replace(window=100, rotary=True, separate=True, total=420),
+    "causal_groups": LONG._replace(query_heads=4, causal=True, dropout=0.1),
+    "head_32": LONG._replace(head_size=32),
+    "head_32_key_mask": LONG._replace(head_size=32, key_mask=True, left_padding=150),
+    "packed_head_32": LONG_PACKED._replace(head_size=32, total=420, live=384),
+    "packed_head_32_key_mask": LONG_PACKED._replace(head_size=32, key_mask=True),
+    "head_72": LONG._replace(head_size=72),
+    "head_72_key_mask": LONG._replace(head_size=72, key_mask=True),
+    "head_80_rising_peaks": LONG._replace(head_size=80, spread=6.0),
+    "head_80_one_tile": LONG._replace(head_size=80, length=50),
+    "packed_head_80": LONG_PACKED._replace(head_size=80, total=420),
+    "head_80_dropout": LONG._replace(head_size=80, dropout=0.1),
+    "head_96": LONG._replace(head_size=96, key_mask=True, left_padding=150, causal=True),
+    "head_128": LONG._replace(head_size=128, spread=6.0),
+    "head_128_key_mask": LONG._replace(head_size=128, key_mask=True, left_padding=150),
+    "packed_head_128": LONG_PACKED._replace(head_size=128),
 }
 
 
@@ -260,6 +304,19 @@ class AccuracyTest(unittest.TestCase):
                 problem = Problem(case, dtype)
                 stock, exact = problem.reference(problem.qkv.dtype), problem.reference(torch.float64)
                 assert_accurate(problem.launch(), stock, exact, dtype)
+
+
+@needs_gpu
+class LongSequenceTest(unittest.TestCase):
+    @for_each(**LONG_CASES)
+    def test_is_accurate_and_repeats(self, case):
+        for dtype in ("float16", "bfloat16"):
+            with self.subTest(dtype=dtype):
+                problem = Problem(case, dtype)
+                stock, exact = problem.reference(problem.qkv.dtype), problem.reference(torch.float64)
+                found = problem.launch()
+                assert_accurate(found, stock, exact, dtype)
+                np.testing.assert_equal(problem.launch(), found)
 
 
 class SkippingTest(unittest.TestCase):

@@ -7,7 +7,7 @@ from fusedlayers.encoder.description import HeadLayout
 from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Planner, Slot
 
-KEY_TILE = 64  # no kernel takes more keys at a time
+KEY_TILE = 128  # no kernel takes more keys at a time
 
 
 class Sequences(NamedTuple):

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.attention import Attention, Heads
+from fusedlayers.backends.triton.attention.hopper.choice import one_pass_spec
 from fusedlayers.backends.triton.attention.partials import (
     KEY,
     QUERY,
@@ -15,6 +16,14 @@ from fusedlayers.backends.triton.attention.partials import (
     partials_width,
     store_partials,
     store_zero_partials,
+)
+from fusedlayers.backends.triton.attention.parts import (
+    add_weighted,
+    keep_rows,
+    pair_products,
+    row_products,
+    scale_parts,
+    zero_parts,
 )
 from fusedlayers.backends.triton.attention.planes import (
     Head,
@@ -30,25 +39,27 @@ from fusedlayers.backends.triton.attention.planes import (
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
     drop_weights,
+    key_major_gradients,
     key_ranges,
     load_softmax_stats,
     load_statistic,
+    place_at,
     probabilities,
+    query_range,
     store_statistic,
     unless_lone_key,
 )
 from fusedlayers.backends.triton.attention.spec import AttentionArguments, matrices
 from fusedlayers.backends.triton.launch import Kernel, cdiv
-from fusedlayers.backends.triton.tiles import dot
 from fusedlayers.runtime.planner import Planner, Slot
 
 
 @triton.jit
 def score_gradients(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    grad: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    grad: tl.tuple,
     softmax_stats: tl.tuple,
     expected: tl.tensor,
     query: tl.tensor,
@@ -58,17 +69,18 @@ def score_gradients(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of a [queries, keys] tile of scores, divided by dropout's `keep_scale`."""
-    products = dot(q, k.T, None, spec)
-    grad_weights = dot(grad, v.T, None, spec)
-    weights = probabilities(products, softmax_stats, query, key, False, masked, plane, spec)
+    products = pair_products(q, k, spec)
+    grad_weights = pair_products(grad, v, spec)
+    place = place_at(query, key, spec)
+    weights = probabilities(products, softmax_stats, place, False, masked, plane, spec)
     if spec.dropout:
-        grad_weights = drop_weights(grad_weights, query, key, False, plane, spec)
+        grad_weights = drop_weights(grad_weights, place, False, plane, spec)
     return weights * (grad_weights - expected[:, None])
 
 
 @triton.jit
 def _sum_over_keys(
-    grad_q: tl.tensor,
+    grad_q: tl.tuple,
     resident: tl.tuple,
     k_head: Head,
     v_head: Head,
@@ -79,13 +91,13 @@ def _sum_over_keys(
     stages: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     q, grad, softmax_stats, expected = resident  # `q`, `grad` and `grad_q` are [queries, head size]
     for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(k_head, key, spec.block_keys, not masked, plane, spec)
         v = stream_head(v_head, key, spec.block_keys, not masked, plane, spec)
         grad_scores = score_gradients(q, k, v, grad, softmax_stats, expected, query, key, masked, plane, spec)
-        grad_q = dot(grad_scores, k, grad_q, spec)
+        grad_q = add_weighted(grad_q, grad_scores, k, spec)
     return grad_q
 
 
@@ -135,7 +147,7 @@ def _attention_backward_queries_kernel(
     )
     plane = find_plane(index, cu_seqlens, origins, key_bias, key_extents, mask, seed, scalars, spec)
     query = (blocks - 1 - tl.program_id(0) % blocks) * spec.block_queries
-    grad_q = tl.zeros((spec.block_queries, spec.block_head), tl.float32)
+    grad_q = zero_parts(spec.block_queries, spec)
     grid = (cu_seqlens, batch, length, rows_in_use)
     grad_q_head, _, _ = find_heads(
         grad_q_matrix, grad_k_matrix, grad_v_matrix, spec.grad_qkv, plane.column, plane.key_column
@@ -153,8 +165,8 @@ def _attention_backward_queries_kernel(
     grad = load_head(context_head(grad_context, plane, spec), query, spec.block_queries, plane, spec)
     out = load_head(context_head(context, plane, spec), query, spec.block_queries, plane, spec)
     # The softmax-weighted mean of each query's weight gradients, which the keys' kernel needs too.
-    expected = tl.sum(out.to(tl.float32) * grad.to(tl.float32), 1) / tl.maximum(keep_scale, 1.0)
-    store_statistic(expectations, index, query, expected, plane)
+    expected = row_products(out, grad) / tl.maximum(keep_scale, 1.0)
+    store_statistic(expectations, index, query + tl.arange(0, spec.block_queries), expected, plane)
 
     resident = (q, grad, load_softmax_stats(stats, query, False, False, plane, spec), expected)
     first, middle, end = key_ranges(query, plane, spec)
@@ -172,7 +184,7 @@ def _attention_backward_queries_kernel(
             middle = end
     stages: tl.constexpr = spec.stages if spec.masks_every_tile else 1
     grad_q = _sum_over_keys(grad_q, resident, k_head, v_head, query, middle, end, True, stages, plane, spec)
-    grad_q *= unless_lone_key(spec.scale * keep_scale, plane.length, spec)
+    grad_q = scale_parts(grad_q, unless_lone_key(spec.scale * keep_scale, plane.length, spec))
     store_head(grad_q_head, query, grad_q, plane, spec)
     if partials is not None:
         store_partials(partials, query, length, QUERY, grad_q, plane, spec)
@@ -181,8 +193,8 @@ def _attention_backward_queries_kernel(
 @triton.jit
 def _sum_over_queries(
     grads: tl.tuple,
-    k: tl.tensor,
-    v: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
     sources: tl.tuple,
     key: tl.tensor,
     first: tl.tensor,
@@ -200,25 +212,22 @@ def _sum_over_queries(
         grad = stream_head(grad_head, query, spec.block_queries, not edge, plane, spec)
         softmax_stats = load_softmax_stats(stats, query, not edge, masked, plane, spec)
         expected = load_statistic(expectations, plane.index, query, 0.0, not edge, plane, spec)
-        products = dot(k, q.T, None, spec)  # [keys, queries]
-        grad_weights = dot(v, grad.T, None, spec)
-        weights = probabilities(products, softmax_stats, query, key, True, masked, plane, spec)
-        if spec.dropout:
-            dropped = drop_weights(weights, query, key, True, plane, spec)
-            grad_scores = dropped * grad_weights - weights * expected[None, :]
-        else:
-            dropped = weights
-            grad_scores = weights * (grad_weights - expected[None, :])
-        grad_v = dot(dropped, grad, grad_v, spec)
-        grad_k = dot(grad_scores, q, grad_k, spec)
+        products = pair_products(k, q, spec)  # [keys, queries]
+        grad_weights = pair_products(v, grad, spec)
+        place = place_at(query, key, spec)
+        weights = probabilities(products, softmax_stats, place, True, masked, plane, spec)
+        dropped = drop_weights(weights, place, True, plane, spec) if spec.dropout else weights
+        grad_scores = key_major_gradients(weights, dropped, grad_weights, expected, spec)
+        grad_v = add_weighted(grad_v, dropped, grad, spec)
+        grad_k = add_weighted(grad_k, grad_scores, q, spec)
     return grad_k, grad_v
 
 
 @triton.jit
 def _sum_over_plane(
     grads: tl.tuple,
-    k: tl.tensor,
-    v: tl.tensor,
+    k: tl.tuple,
+    v: tl.tuple,
     sources: tl.tuple,
     key: tl.tensor,
     ranges: tl.tuple,
@@ -304,14 +313,12 @@ def _attention_backward_keys_kernel(
     )
     k = load_head(k_head, key, spec.block_keys, plane, spec)
     v = load_head(v_head, key, spec.block_keys, plane, spec)
-    zeros = tl.zeros((spec.block_keys, spec.block_head), tl.float32)
+    zeros = zero_parts(spec.block_keys, spec)
     grads = (zeros, zeros)
     step: tl.constexpr = spec.block_queries
-    end = tl.where((key < plane.end_key) & (key + spec.block_keys > plane.first_key), plane.length, 0)
-    first = tl.cdiv(key + spec.block_keys, step) * step if spec.causal else 0
-    if spec.window:  # as in `key_ranges`
-        first = tl.maximum(first, key - spec.window + 1) // step * step
-        end = tl.minimum(end, tl.cdiv(key + spec.block_keys - 1 + spec.window, step) * step)
+    first, end = query_range(key, plane, spec)
+    if spec.causal:
+        first = tl.cdiv(key + spec.block_keys, step) * step
     middle = tl.maximum(first, end // step * step)
     if spec.key_bias and not spec.masks_every_tile:
         # A key's gradients depend on no other key's, so hidden ones can be summed as if visible, and zeroed.
@@ -334,14 +341,14 @@ def _attention_backward_keys_kernel(
     grad_k, grad_v = grads
 
     if spec.key_bias and not spec.masks_every_tile:
-        grad_k, grad_v = tl.where(hidden[:, None], 0.0, grad_k), tl.where(hidden[:, None], 0.0, grad_v)
-    grad_k *= unless_lone_key(spec.scale * keep_scale, plane.length, spec)
+        grad_k, grad_v = keep_rows(grad_k, ~hidden), keep_rows(grad_v, ~hidden)
+    grad_k = scale_parts(grad_k, unless_lone_key(spec.scale * keep_scale, plane.length, spec))
     store_head(grad_k_head, key, grad_k, plane, spec)
-    grad_v *= keep_scale
+    grad_v = scale_parts(grad_v, keep_scale)
     store_head(grad_v_head, key, grad_v, plane, spec)
     if partials is not None:
-        real = (key + tl.arange(0, spec.block_keys) < plane.length)[:, None]
-        store_partials(partials, key, length, VALUE, tl.where(real, grad_v, 0.0), plane, spec)
+        real = key + tl.arange(0, spec.block_keys) < plane.length
+        store_partials(partials, key, length, VALUE, keep_rows(grad_v, real), plane, spec)
 
 
 def attention_backward(
@@ -359,11 +366,19 @@ def attention_backward(
     scalars = (shared.rows_in_use,)
     by_queries, by_keys = shared.by_queries, shared.by_keys
     expectations = plan.empty((batch * layout.query_heads, stats.shape[1]), plan.float32)
+    one_pass = one_pass_spec(shared, qkv, grad_qkv, grad_context)
     partials = None
     if want_partials:
-        partials = plan.empty(
-            (batch * cdiv(length, by_keys.partial_rows), partials_width(layout)), plan.float32
+        rows = batch * cdiv(length, (one_pass or by_keys).partial_rows)
+        partials = plan.empty((rows, partials_width(layout)), plan.float32)
+    if one_pass:
+        from fusedlayers.backends.triton.attention.hopper.backward import launch_one_pass
+
+        written = (*matrices(grad_qkv), partials)
+        launch_one_pass(
+            shared, one_pass, attention.sequences, context, stats, grad_context, expectations, written
         )
+        return expectations, partials
     common = (grad_context, stats, expectations, *matrices(grad_qkv), partials, shared.live_rows)
     programs = batch * layout.query_heads * cdiv(length, by_queries.block_queries)
     shared.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *common), scalars)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.attention import Attention, Heads
+from fusedlayers.backends.triton.attention.hopper.choice import overlapped_spec
+from fusedlayers.backends.triton.attention.parts import add_weighted, pair_products, scale_parts, zero_parts
 from fusedlayers.backends.triton.attention.planes import (
     Head,
     Plane,
@@ -17,21 +19,20 @@ from fusedlayers.backends.triton.attention.planes import (
 )
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
-    drop_weights,
+    finish_softmax,
     key_ranges,
-    masked_scores,
-    store_statistic,
+    place_at,
+    softmax_step,
 )
 from fusedlayers.backends.triton.attention.spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, cdiv
-from fusedlayers.backends.triton.tiles import LOG2_E, dot
 from fusedlayers.runtime.planner import Planner, Slot
 
 
 @triton.jit
 def _attend(
     state: tl.tuple,
-    q: tl.tensor,
+    q: tl.tuple,
     k_head: Head,
     v_head: Head,
     query: tl.tensor,
@@ -45,24 +46,11 @@ def _attend(
     context, peak, total = state  # [queries, head size], [queries], [queries]
     for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(k_head, key, spec.block_keys, not masked, plane, spec)  # [keys, head size]
-        products = dot(q, k.T, None, spec)  # [queries, keys]
-        if masked:
-            scores = masked_scores(products, query, key, False, plane, spec)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            shift = tl.where(new_peak == MINUS_INFINITY, 0.0, new_peak)
-            weights = tl.exp2((scores - shift[:, None]) * LOG2_E)
-        else:
-            best = tl.min(products, 1) if spec.scale < 0 else tl.max(products, 1)
-            new_peak = tl.maximum(peak, best * spec.scale)
-            shift = new_peak
-            weights = tl.exp2(products * (spec.scale * LOG2_E) - (shift * LOG2_E)[:, None])
-        decay = tl.exp2((peak - shift) * LOG2_E)
-        peak = new_peak
-        total = total * decay + tl.sum(weights, 1)
-        if spec.dropout:
-            weights = drop_weights(weights, query, key, False, plane, spec)
+        products = pair_products(q, k, spec)  # [queries, keys]
+        place = place_at(query, key, spec)
+        weights, decay, peak, total = softmax_step(products, peak, total, place, masked, plane, spec)
         v = stream_head(v_head, key, spec.block_keys, not masked, plane, spec)
-        context = dot(weights, v, context * decay[:, None], spec)
+        context = add_weighted(scale_parts(context, decay[:, None]), weights, v, spec)
     return context, peak, total
 
 
@@ -119,7 +107,7 @@ def _attention_forward_kernel(
     )
     q = load_head(q_head, query, spec.block_queries, plane, spec)  # [queries, head size]
     state = (
-        tl.zeros((spec.block_queries, spec.block_head), tl.float32),
+        zero_parts(spec.block_queries, spec),
         tl.full((spec.block_queries,), MINUS_INFINITY, tl.float32),
         tl.zeros((spec.block_queries,), tl.float32),
     )
@@ -147,24 +135,18 @@ def _attention_forward_kernel(
         spec,
     )
 
-    # A query with no visible key gets zero context.
-    peak = tl.where(total == 0, 0.0, peak)
-    total = tl.where(total == 0, 1.0, total)
-    store_head(out_head, query, context * (keep_scale / total)[:, None], plane, spec)
-    if stats is not None:
-        first_row = plane.index * (3 if spec.biased else 1)
-        store_statistic(stats, first_row, query, peak * LOG2_E + tl.log2(total), plane)
-        if spec.biased:
-            store_statistic(stats, first_row + 1, query, peak, plane)
-            store_statistic(stats, first_row + 2, query, tl.log2(total), plane)
+    total = finish_softmax(stats, query + tl.arange(0, spec.block_queries), peak, total, plane, spec)
+    store_head(out_head, query, scale_parts(context, (keep_scale / total)[:, None]), plane, spec)
 
 
 def attention_forward(
     plan: Planner, qkv: Heads, attention: Attention, context: Slot, stats: Slot | None
 ) -> None:
     shared = AttentionArguments(plan, qkv, attention)
-    sequences, spec = attention.sequences, shared.forward
-    programs = sequences.batch * spec.heads * cdiv(sequences.length, spec.block_queries)
-    shared.launch(
-        _attention_forward_kernel, spec, programs, (context, stats, shared.live_rows), (shared.rows_in_use,)
-    )
+    kernel, spec = _attention_forward_kernel, shared.forward
+    if overlapped := overlapped_spec(shared, qkv, context):
+        from fusedlayers.backends.triton.attention.hopper.forward import hopper_attention_forward_kernel
+
+        kernel, spec = hopper_attention_forward_kernel, overlapped
+    programs = attention.sequences.batch * spec.heads * cdiv(attention.sequences.length, spec.block_queries)
+    shared.launch(kernel, spec, programs, (context, stats, shared.live_rows), (shared.rows_in_use,))

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols import attention
+from fusedlayers.backends.triton.attention.parts import zero_parts
 from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.tiles import live_rows, load_tile, store_tile
 
@@ -139,35 +140,81 @@ def context_head(matrix: tl.tensor, plane: Plane, spec: tl.constexpr) -> Head:
     return Head(matrix, spec.heads * spec.head_size, plane.column)
 
 
+@triton.constexpr_function
+def part_size(part: int, head_size: int, widths: tuple[int, ...]) -> int:
+    """How many of a part's columns belong to the head."""
+    return min(widths[part], head_size - part * widths[0])
+
+
 @triton.jit
-def load_head(
-    head: Head, start: tl.tensor, block: tl.constexpr, plane: Plane, spec: tl.constexpr
+def _load_part(
+    head: Head,
+    part: tl.constexpr,
+    start: tl.tensor,
+    block: tl.constexpr,
+    whole: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
 ) -> tl.tensor:
-    """[block, head size], zero past the sequence's end."""
-    base = head.matrix + plane.first_row * head.stride + head.column
+    width: tl.constexpr = spec.head_parts[part]
+    size: tl.constexpr = part_size(part, spec.head_size, spec.head_parts)
+    column = head.column + part * spec.head_parts[0]
     stride = plane.row_step * head.stride
-    return load_tile(base, start, 0, plane.length, spec.head_size, stride, block, spec.block_head)
+    if whole and size == width:
+        corner = head.matrix + (plane.first_row + start * plane.row_step) * head.stride + column
+        tile = tl.load(corner + (tl.arange(0, block)[:, None] * stride + tl.arange(0, width)[None, :]))
+    else:
+        base = head.matrix + plane.first_row * head.stride + column
+        tile = load_tile(base, start, 0, plane.length, size, stride, block, width)
+    return tile
 
 
 @triton.jit
 def stream_head(
     head: Head, start: tl.tensor, block: tl.constexpr, whole: tl.constexpr, plane: Plane, spec: tl.constexpr
-) -> tl.tensor:
+) -> tl.tuple:
     """As `load_head`, without bounds checks if the tile is `whole`: inside the sequence."""
-    if whole and spec.head_size == spec.block_head:
-        row = plane.first_row + start * plane.row_step
-        corner = head.matrix + row * head.stride + head.column
-        down = tl.arange(0, block)[:, None] * (plane.row_step * head.stride)
-        tile = tl.load(corner + (down + tl.arange(0, spec.block_head)[None, :]))
-    else:
-        tile = load_head(head, start, block, plane, spec)
-    return tile
+    parts: tl.tuple = ()
+    for part in tl.static_range(len(spec.head_parts)):
+        parts += (_load_part(head, part, start, block, whole, plane, spec),)
+    return parts
 
 
 @triton.jit
-def store_head(head: Head, start: tl.tensor, tile: tl.tensor, plane: Plane, spec: tl.constexpr) -> None:
+def load_head(
+    head: Head, start: tl.tensor, block: tl.constexpr, plane: Plane, spec: tl.constexpr
+) -> tl.tuple:
+    """The parts of a [block, head size] tile, zero past the sequence's end."""
+    return stream_head(head, start, block, False, plane, spec)
+
+
+@triton.jit
+def _store_parts(
+    base: tl.tensor, start: tl.tensor, rows: tl.tensor, stride: tl.tensor, parts: tl.tuple, spec: tl.constexpr
+) -> None:
+    for part in tl.static_range(len(parts)):
+        corner = base + part * spec.head_parts[0]
+        store_tile(
+            corner, start, 0, rows, part_size(part, spec.head_size, spec.head_parts), stride, parts[part]
+        )
+
+
+@triton.jit
+def store_head(head: Head, start: tl.tensor, parts: tl.tuple, plane: Plane, spec: tl.constexpr) -> None:
+    """Rounds to the matrix's dtype."""
     base = head.matrix + plane.first_row * head.stride + head.column
-    store_tile(base, start, 0, plane.length, spec.head_size, plane.row_step * head.stride, tile)
+    _store_parts(base, start, plane.length, plane.row_step * head.stride, parts, spec)
+
+
+@triton.jit
+def spare_rows(
+    start: tl.tensor, block: tl.constexpr, grid: tl.tuple, live: tl.tensor, plane: Plane, spec: tl.constexpr
+) -> tl.tuple:
+    """A packed matrix can end in rows of no sequence. This is the range of a program's blocks of them."""
+    cu_seqlens, batch, padded_length, rows = grid
+    span = tl.cdiv(padded_length, block) * block
+    first = tl.load(cu_seqlens + batch) + plane.index // spec.heads * span + start
+    return first, live_rows(rows, live), batch * span
 
 
 @triton.jit
@@ -180,12 +227,7 @@ def clear_spare_rows(
     plane: Plane,
     spec: tl.constexpr,
 ) -> None:
-    """A packed matrix can end in rows of no sequence. The programs of a head take turns to zero a block."""
     if spec.packed:
-        cu_seqlens, batch, padded_length, rows = grid
-        rows = live_rows(rows, live)
-        span = tl.cdiv(padded_length, block) * block
-        first = tl.load(cu_seqlens + batch) + plane.index // spec.heads * span + start
-        zeros = tl.zeros((block, spec.block_head), tl.float32)
-        for row in tl.range(first, rows, batch * span, num_stages=1):
-            store_tile(head.matrix + head.column, row, 0, rows, spec.head_size, head.stride, zeros)
+        first, rows, stride = spare_rows(start, block, grid, live, plane, spec)
+        for row in tl.range(first, rows, stride, num_stages=1):
+            _store_parts(head.matrix + head.column, row, rows, head.stride, zero_parts(block, spec), spec)

@@ -1,17 +1,33 @@
 """What the attention kernels share: turning products into masked scores, and those into weights.
 
-Tiles are [queries, keys], or [keys, queries] where `key_major` is set. `query` and `key` are a tile's first
-tokens. A token is numbered within its sequence; its position also counts the padding that packing took out.
+Tiles are [queries, keys], or [keys, queries] where `key_major` is set. A token is numbered within its
+sequence; its position also counts the padding that packing took out.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from fusedlayers.backends.triton.attention.planes import Plane
-from fusedlayers.backends.triton.dropout import drop, dropout_factors
+from fusedlayers.backends.triton.dropout import drop, dropout_factors_at
 from fusedlayers.backends.triton.tiles import LOG2_E
 
 MINUS_INFINITY = tl.constexpr(float("-inf"))
+
+
+class Place(NamedTuple):
+    """Where a tile of scores lies. Its offsets count up from zero; Gluon gives them the tile's layout."""
+
+    query: tl.tensor
+    key: tl.tensor
+    query_offsets: tl.tensor
+    key_offsets: tl.tensor
+
+
+@triton.jit
+def place_at(query: tl.tensor, key: tl.tensor, spec: tl.constexpr) -> Place:
+    return Place(query, key, tl.arange(0, spec.block_queries), tl.arange(0, spec.block_keys))
 
 
 @triton.jit
@@ -36,21 +52,17 @@ def positions_of(tokens: tl.tensor, plane: Plane, spec: tl.constexpr) -> tl.tens
 @triton.jit
 def masked_scores(
     products: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
+    place: Place,
     key_major: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Scaled scores with every mask applied, in natural-log units so that finite masks stay finite."""
-    queries = query + tl.arange(0, spec.block_queries)
-    keys = key + tl.arange(0, spec.block_keys)
+    queries, keys = place.query + place.query_offsets, place.key + place.key_offsets
     real_keys = keys < plane.length
     if spec.key_bias:
-        bias = by_key(
-            tl.load(plane.key_bias + tl.multiple_of(key, spec.block_keys) + tl.arange(0, spec.block_keys)),
-            key_major,
-        )
+        first = tl.multiple_of(place.key, keys.shape[0])
+        bias = by_key(tl.load(plane.key_bias + first + place.key_offsets), key_major)
     else:
         bias = by_key(tl.where(real_keys, 0.0, MINUS_INFINITY), key_major)
     if spec.mask:
@@ -77,15 +89,16 @@ def masked_scores(
 @triton.jit
 def drop_weights(
     tile: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
+    place: Place,
     key_major: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Zero the dropped entries. Callers apply `keep_scale` once, after their sums."""
-    query_factors = by_query(dropout_factors(plane.query_seed, query, spec.block_queries), key_major)
-    key_factors = by_key(dropout_factors(plane.key_seed, key, spec.block_keys), key_major)
+    query_factors = by_query(
+        dropout_factors_at(plane.query_seed, place.query, place.query_offsets), key_major
+    )
+    key_factors = by_key(dropout_factors_at(plane.key_seed, place.key, place.key_offsets), key_major)
     return drop(tile, query_factors * key_factors, plane.threshold, spec.ptx)
 
 
@@ -107,6 +120,18 @@ def key_ranges(query: tl.tensor, plane: Plane, spec: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def query_range(key: tl.tensor, plane: Plane, spec: tl.constexpr) -> tl.tuple:
+    """The blocks of queries whose `key_ranges` hold this block of keys start in [first, end)."""
+    step: tl.constexpr = spec.block_queries
+    first = key // step * step if spec.causal else key * 0
+    end = tl.where((key < plane.end_key) & (key + spec.block_keys > plane.first_key), plane.length, 0)
+    if spec.window:
+        first = tl.maximum(first, key - spec.window + 1) // step * step
+        end = tl.minimum(end, tl.cdiv(key + spec.block_keys - 1 + spec.window, step) * step)
+    return first, end
+
+
+@triton.jit
 def unless_lone_key(factor: tl.tensor, length: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """A lone key has a weight of 1 whatever its score, so that score's gradient is only rounding error."""
     return tl.where(length > 1, 0.0 if spec.window == 1 else factor, 0.0)
@@ -114,9 +139,8 @@ def unless_lone_key(factor: tl.tensor, length: tl.tensor, spec: tl.constexpr) ->
 
 @triton.jit
 def store_statistic(
-    stats: tl.tensor, row: tl.tensor, query: tl.tensor, values: tl.tensor, plane: Plane
+    stats: tl.tensor, row: tl.tensor, queries: tl.tensor, values: tl.tensor, plane: Plane
 ) -> None:
-    queries = query + tl.arange(0, values.shape[0])
     tl.store(stats + row.to(tl.int64) * plane.stats_stride + queries, values, queries < plane.length)
 
 
@@ -164,11 +188,58 @@ def load_softmax_stats(
 
 
 @triton.jit
+def softmax_step(
+    products: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    place: Place,
+    masked: tl.constexpr,
+    plane: Plane,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """A tile's weights, the factor by which earlier ones decay, and each query's new peak and total."""
+    if masked:
+        scores = masked_scores(products, place, False, plane, spec)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        if spec.slack:
+            new_peak = tl.where(new_peak > peak + spec.slack, new_peak, peak)
+        shift = tl.where(new_peak == MINUS_INFINITY, 0.0, new_peak)
+        weights = tl.exp2((scores - shift[:, None]) * LOG2_E)
+    else:
+        best = tl.min(products, 1) if spec.scale < 0 else tl.max(products, 1)
+        new_peak = tl.maximum(peak, best * spec.scale)
+        if spec.slack:
+            new_peak = tl.where(new_peak > peak + spec.slack, new_peak, peak)
+        shift = new_peak
+        weights = tl.exp2(products * (spec.scale * LOG2_E) - (shift * LOG2_E)[:, None])
+    decay = tl.exp2((peak - shift) * LOG2_E)
+    total = total * decay + tl.sum(weights, 1)
+    if spec.dropout:
+        weights = drop_weights(weights, place, False, plane, spec)
+    return weights, decay, new_peak, total
+
+
+@triton.jit
+def finish_softmax(
+    stats: tl.tensor, queries: tl.tensor, peak: tl.tensor, total: tl.tensor, plane: Plane, spec: tl.constexpr
+) -> tl.tensor:
+    """Store what backward needs, and return each query's divisor. One that sees no key gets zero context."""
+    peak = tl.where(total == 0, 0.0, peak)
+    total = tl.where(total == 0, 1.0, total)
+    if stats is not None:
+        first_row = plane.index * (3 if spec.biased else 1)
+        store_statistic(stats, first_row, queries, peak * LOG2_E + tl.log2(total), plane)
+        if spec.biased:
+            store_statistic(stats, first_row + 1, queries, peak, plane)
+            store_statistic(stats, first_row + 2, queries, tl.log2(total), plane)
+    return total
+
+
+@triton.jit
 def probabilities(
     products: tl.tensor,
     softmax_stats: tl.tuple,
-    query: tl.tensor,
-    key: tl.tensor,
+    place: Place,
     key_major: tl.constexpr,
     masked: tl.constexpr,
     plane: Plane,
@@ -177,8 +248,20 @@ def probabilities(
     """Forward's softmax again, before dropout."""
     peak, log_sum = softmax_stats
     if masked:
-        scores = masked_scores(products, query, key, key_major, plane, spec)
+        scores = masked_scores(products, place, key_major, plane, spec)
         exponents = (scores - by_query(peak, key_major)) * LOG2_E - by_query(log_sum, key_major)
     else:
         exponents = products * (spec.scale * LOG2_E) - by_query(log_sum, key_major)
     return tl.exp2(exponents)
+
+
+@triton.jit
+def key_major_gradients(
+    weights: tl.tensor, dropped: tl.tensor, grad_weights: tl.tensor, expected: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """The gradient of a [keys, queries] tile of scores, divided by dropout's `keep_scale`."""
+    if spec.dropout:
+        grad_scores = dropped * grad_weights - weights * expected[None, :]
+    else:
+        grad_scores = weights * (grad_weights - expected[None, :])
+    return grad_scores

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusedlayers.backends.protocols.attention import Attention, Heads
-from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx, next_power_of_2
+from fusedlayers.backends.triton.attention.parts import head_parts
+from fusedlayers.backends.triton.launch import Kernel, Spec, allows_ptx
 from fusedlayers.backends.triton.tiles import dot_precision
 from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Planner, Slot
@@ -35,7 +36,8 @@ class AttentionSpec(Spec):
     grad_qkv: Placement
     block_queries: int
     block_keys: int
-    block_head: int
+    head_parts: tuple[int, ...]
+    block_head: int  # their sum
     precision: str
     sequence_first: bool
     packed: bool
@@ -47,13 +49,17 @@ class AttentionSpec(Spec):
     biased: bool  # by either mask
     masks_every_tile: bool  # otherwise most tiles take a loop that applies no mask
     partial_rows: int  # tokens for each row of bias partial sums
+    slack: int = 0  # how far a score may exceed the running peak before that is raised
+    queries_in_registers: bool = False
 
 
-# Measured on an H100, by padded head size: forward, forward with dropout, then the backward kernels
+# Measured on an H100 or H200, by padded head size: forward, forward with dropout, then the backward kernels
 # for queries and for keys. Caps of 128 and 168 registers keep four and three warp groups resident.
 _HOPPER_TILES: dict[int, tuple[tuple[int, ...], ...]] = {
     32: ((64, 64, 4, 3), (64, 64, 4, 3, 128), (64, 64, 4, 3, 168), (64, 64, 4, 3, 168)),
     64: ((64, 64, 4, 3, 128), (128, 64, 8, 3, 128), (64, 64, 4, 3, 168), (32, 64, 4, 3, 168)),
+    80: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 2, 168), (32, 64, 4, 3)),
+    96: ((64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
     128: ((64, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
 }
 
@@ -63,7 +69,8 @@ def _tiles(
 ) -> tuple[AttentionTiles, ...]:
     if chip.is_hopper and not float32 and not full_mask and block_head <= 128:
         plain, with_dropout, *backward = (
-            AttentionTiles(*sizes) for sizes in _HOPPER_TILES[max(32, block_head)]
+            AttentionTiles(*sizes)
+            for sizes in _HOPPER_TILES[min(size for size in _HOPPER_TILES if size >= block_head)]
         )
         return (with_dropout if dropout_tiles else plain, *backward)
     # Sized to fit 64 KiB of shared memory, the least among the supported chips.
@@ -119,7 +126,8 @@ class AttentionArguments:
         self.rows_in_use = sequences.rows.total if sequences.has_spare_rows else 0
 
         dtype = qkv.q.matrix.dtype
-        block_head = max(16, next_power_of_2(layout.head_size))
+        parts = head_parts(layout.head_size)
+        block_head = sum(parts)
         dropout_tiles = dropout.rate > 0 and not (packed and block_head == 64)  # ragged rows waste tall tiles
         tiles = _tiles(plan.chip, block_head, dtype == plan.float32, mask is not None, dropout_tiles)
         self.forward, self.by_queries, self.by_keys = (
@@ -133,6 +141,7 @@ class AttentionArguments:
                 grad_qkv=() if grad_qkv is None else placement(grad_qkv),
                 block_queries=mine.queries,
                 block_keys=mine.keys,
+                head_parts=parts,
                 block_head=block_head,
                 precision=dot_precision(plan, dtype),
                 sequence_first=sequences.sequence_first,
