@@ -1,6 +1,7 @@
 """Times fusedlayers and its peers in one run, and writes results.json and chart.png."""
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import json
@@ -9,7 +10,7 @@ import signal
 import sys
 import tempfile
 import time
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from benchmarks.op_workloads import OP_CELLS
 from benchmarks.sweep import SWEEP_CELLS
 from benchmarks.workloads import CELLS, DTYPE, Cell
 
-_PACKAGES = ("torch", "triton", "transformers", "sentence_transformers", "liger_kernel", "tilelang")
 _STARTED = time.monotonic()
 
 
@@ -38,14 +38,12 @@ def _parser() -> argparse.ArgumentParser:
         "words",
         nargs="*",
         help="run only what has all of these words in its name; a,b means a or b. "
-        "The kinds are job, app, cold, layer, op and sweep",
+        "The kinds are job, app, cold, layer, expert, op and sweep",
     )
     add("--output", type=Path, help="folder to write to (default: benchmarks/results)")
     add("--jobs", type=int, help="processes that compile at once; each holds GPU memory")
     add("--variants", type=_variants, help=f"time only these, of {','.join(VARIANTS)}")
-    add(
-        "--profile", action="store_true", help="write our jobs' top kernels and host functions to profile.txt"
-    )
+    add("--profile", action="store_true", help="write the top kernels and host functions to profile.txt")
     add(
         "--deadline",
         type=float,
@@ -67,6 +65,13 @@ def _save(results: dict[str, Any], folder: Path) -> None:
     draft.replace(folder / "results.json")
 
 
+def _move_profiles(name: str, figures: workers.Figures, folder: Path) -> None:
+    for key in ("host_profile", "gpu_profile"):
+        if key in figures:
+            with (folder / "profile.txt").open("a") as profiles:
+                profiles.write(f"{name}\n{figures.pop(key)}\n\n")
+
+
 def _processes_that_fit(device: str) -> int:
     if device == "cpu":
         return workers.cores()
@@ -76,15 +81,12 @@ def _processes_that_fit(device: str) -> int:
 
 def _run_models(tasks: list[workers.Task], parallel: int, arguments: Any, results: dict[str, Any]) -> bool:
     """Whether all went well. Cold starts come last, since they take longest to measure."""
-    passed, profiles = True, []
+    passed = True
     cold = [task for task in tasks if task.name.startswith("cold ")]
     for group in ([task for task in tasks if task not in cold], cold):
         for task, figures in workers.run(group, parallel, arguments.deadline):
             name = f"{task.name}, {task.variant}"
-            for key in ("host_profile", "gpu_profile"):
-                if key in figures:
-                    profiles.append(f"{name}\n{figures.pop(key)}\n")
-                    (arguments.output / "profile.txt").write_text("\n".join(profiles))
+            _move_profiles(name, figures, arguments.output)
             results["models"].setdefault(task.name, {}).setdefault(task.variant, {}).update(figures)
             _save(results, arguments.output)
             passed &= "error" not in figures
@@ -93,7 +95,6 @@ def _run_models(tasks: list[workers.Task], parallel: int, arguments: Any, result
                     name,
                     json.dumps(json.loads(json.dumps(figures), parse_float=lambda x: round(float(x), 2))),
                 )
-    print("\n".join(profiles))
     return passed
 
 
@@ -103,11 +104,12 @@ def _run_cells(cells: list[measure.AnyCell], arguments: Any, results: dict[str, 
     results |= {"peak_tflops": limits.flops / 1e12, "peak_terabytes": limits.bytes_per_second / 1e12}
     results["add_microseconds"] = timing.add_microseconds("cuda")
     torch.cuda.empty_cache()
-    tasks = [
-        workers.Task(cell.name, FUSED, functools.partial(measure.measure, cell, arguments.variants, limits))
-        for cell in cells
-    ]
+    work = functools.partial(
+        measure.measure, peers=arguments.variants, limits=limits, profile=arguments.profile
+    )
+    tasks = [workers.Task(cell.name, FUSED, functools.partial(work, cell)) for cell in cells]
     for task, figures in workers.run(tasks, parallel, arguments.deadline):
+        _move_profiles(task.name, figures, arguments.output)
         if "error" in figures:
             passed = False
             _say(task.name, f"FAILED: {figures['error']}")
@@ -132,9 +134,12 @@ def main() -> None:
     def is_wanted(name: str) -> bool:
         return all(set(words.split(",")) & set(name.split()) for words in arguments.words)
 
+    def is_layer(cell: measure.AnyCell) -> bool:
+        return isinstance(cell, Cell) and not cell.against_expert
+
     every_cell: list[measure.AnyCell] = [] if arguments.tiny else [*CELLS, *OP_CELLS, *SWEEP_CELLS]
     every_task = job_tasks.tasks(arguments.variants, options, arguments.tiny)
-    cells = [cell for cell in every_cell if is_wanted("layer " * isinstance(cell, Cell) + cell.name)]
+    cells = [cell for cell in every_cell if is_wanted("layer " * is_layer(cell) + cell.name)]
     tasks = [task for task in every_task if is_wanted(task.name)]
     if not cells and not tasks:
         names = dict.fromkeys([task.name for task in every_task] + [cell.name for cell in every_cell])
@@ -153,17 +158,22 @@ def main() -> None:
         tempfile.mkdtemp() if arguments.tiny else "benchmarks/results"
     )
     arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "profile.txt").unlink(missing_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers are stopped
 
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     results: dict[str, Any] = {"card": card + ", tiny models" * arguments.tiny, "models": {}, "cells": []}
-    results |= {package: version(package) for package in _PACKAGES if importlib.util.find_spec(package)}
+    for package in report.PACKAGES:
+        with contextlib.suppress(PackageNotFoundError):
+            results[package] = version(package)
     _say("starting", f"{len(tasks)} runs of models and {len(cells)} cells, into {arguments.output}")
     passed = not tasks or _run_models(
         tasks, arguments.jobs or _processes_that_fit(device), arguments, results
     )
     passed &= not cells or _run_cells(cells, arguments, results)
 
+    if (profiles := arguments.output / "profile.txt").exists():
+        print(profiles.read_text())
     print(report.tables(results))
     if importlib.util.find_spec("matplotlib"):
         chart.draw_chart(results, arguments.output / "chart.png")

@@ -1,7 +1,7 @@
-"""Times FP8 inference against our 16-bit kernels and torchao: `python -m benchmarks.fp8`, on a GPU.
+"""Times FP8 inference against our 16-bit kernels and two peers: `python -m benchmarks.fp8`, on a GPU.
 
 Six cells are one layer each, replayed as a CUDA graph. The last row is the BERT-base embedding job, in wall
-time. torchao is left out if it is not installed.
+time. A peer is left out if its library is not installed.
 """
 
 import argparse
@@ -20,17 +20,18 @@ from torch import Tensor, nn
 
 from benchmarks import job_runs, timing, workers
 from benchmarks.fp8_accuracy import LEAST_WORST, require_fp8
-from benchmarks.fp8_peer import with_torchao
 from benchmarks.fp8_reference import bounded_in_torch, rounded_products
 from benchmarks.job_variants import FUSED, Options
 from benchmarks.jobs import JOBS, Job
 from benchmarks.markdown import markdown
+from benchmarks.plain_layer import expert, with_torchao
 from benchmarks.workers import Figures, Task
-from benchmarks.workloads import DTYPE, SHAPES, Shape
+from benchmarks.workloads import DTYPE, EXPERT, EXPERT_SHAPES, HAS_EXPERT, SHAPES, Shape
 from fusedlayers_torch import patch_model
 
-FP8, SIXTEEN_BIT, TORCHAO = VARIANTS = ("FP8", "16-bit", "torchao")
-LAYERS = {"base": SHAPES["base"], "long": SHAPES["long"], "wide": Shape(12, 1500, 1280, 16, 5120)}
+FP8, SIXTEEN_BIT, TORCHAO = "FP8", "16-bit", "torchao"
+PEERS = {TORCHAO: with_torchao, EXPERT: expert}
+VARIANTS = (FP8, SIXTEEN_BIT, *PEERS)
 JOB = next(job for job in JOBS if job.label == "BERT-base")
 
 
@@ -51,8 +52,8 @@ class LayerCell:
 
     def step(self, variant: str) -> Callable[[], Tensor]:
         """The variant, compiled and checked."""
-        if variant == TORCHAO:
-            step = functools.partial(with_torchao(self.stock, self.real), self.x)
+        if variant in PEERS:
+            step = functools.partial(PEERS[variant](self.stock, self.real), self.x)
         else:
             layer = copy.deepcopy(self.stock).eval()
             patch_model(layer, skip_padding=self.padding is not None, fp8=variant == FP8)
@@ -94,13 +95,13 @@ def _measure_job(job: Job, variant: str, options: Options) -> Iterator[Figures]:
     yield {variant: 1e3 * min(job_runs._sustained_milliseconds(run))}
 
 
-def tasks(has_torchao: bool) -> list[Task]:
-    groups = [(FP8, SIXTEEN_BIT), *[(TORCHAO,)] * has_torchao]
+def tasks(peers: list[str]) -> list[Task]:
+    groups = [(FP8, SIXTEEN_BIT), *((peer,) for peer in peers)]
     found = []
-    for (name, shape), padded, variants in itertools.product(LAYERS.items(), (False, True), groups):
-        work = functools.partial(_measure_layer, shape, padded, variants)
+    for name, padded, variants in itertools.product(EXPERT_SHAPES, (False, True), groups):
+        work = functools.partial(_measure_layer, SHAPES[name], padded, variants)
         label = f"{name}, {'padded' if padded else 'dense'}"
-        found.append(Task(label, " and ".join(variants), work, TORCHAO in variants))
+        found.append(Task(label, " and ".join(variants), work, FP8 not in variants))
     for variant in (FP8, SIXTEEN_BIT):
         found.append(Task(JOB.title, variant, functools.partial(_measure_job, JOB, variant, Options())))
     return found
@@ -131,7 +132,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each cell starts a pool of its own
-    everything = tasks(importlib.util.find_spec("torchao") is not None)
+    everything = tasks([TORCHAO] * bool(importlib.util.find_spec(TORCHAO)) + [EXPERT] * HAS_EXPERT)
     microseconds: dict[str, Figures] = {task.name: {} for task in everything}
     failed = False
     for task, figures in workers.run(everything, max(1, workers.cores()), deadline):

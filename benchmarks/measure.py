@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from benchmarks import timing
+from benchmarks import profiling, timing
 from benchmarks.op_workloads import ON_TILELANG, OpCell, OpWorkload
+from benchmarks.ops import QUACK
 from benchmarks.sweep import SweepCell, SweepWorkload
-from benchmarks.workloads import OURS, Cell, Variant, Workload
+from benchmarks.workloads import EXPERT, OURS, Cell, Variant, Workload
 from fusedlayers import trace, use_backend
 
 AnyCell = Cell | OpCell | SweepCell
 AnyWorkload = Workload | OpWorkload | SweepWorkload
+_PROFILED_CALLS = 20
 
 
 def _check(workload: AnyWorkload) -> None:
@@ -49,24 +51,30 @@ def _timed(workload: AnyWorkload, peers: Collection[str] | None) -> dict[str, Va
     }
 
 
-def _times(workload: Workload | OpWorkload, peers: Collection[str] | None) -> dict[str, dict[str, float]]:
-    variants = _timed(workload, peers)
+def _check_kernels(workload: Workload | OpWorkload) -> None:
     if isinstance(workload, Workload):
         workload.forget_graphs()  # a replay leaves no trace
     with trace() as calls:
-        variants[OURS]()
+        workload.variants[OURS]()
     if {call.backend for call in calls} != {"triton"}:
         raise RuntimeError(f"{workload.cell.name}: not every op ran on Triton: {calls}")
     if isinstance(workload, OpWorkload):
         workload.restore_inputs()
     _check(workload)
+
+
+def _times(workload: Workload | OpWorkload, peers: Collection[str] | None) -> dict[str, dict[str, float]]:
+    _check_kernels(workload)
+    variants = _timed(workload, peers)
     capturable = {name: variant for name, variant in variants.items() if variant.capturable}
     return {"wall": timing.wall_times(variants), "gpu": timing.gpu_times(capturable)}
 
 
 def _against_peers(name: str, times: dict[str, dict[str, float]]) -> dict[str, Any]:
     """A peer is compared in GPU time if it can be captured, and otherwise wall against wall."""
-    clocks = {peer: "gpu" if peer in times.get("gpu", ()) else "wall" for peer in times["wall"]}
+    clocks = {
+        peer: "gpu" if peer in times.get("gpu", ()) else "wall" for clock in times.values() for peer in clock
+    }
     ratios = [
         (times[clock][peer] / times[clock][OURS], peer)
         for peer, clock in clocks.items()
@@ -81,6 +89,10 @@ def _measure_encoder(
     workload: Workload, limits: timing.Limits, peers: Collection[str] | None = None
 ) -> dict[str, Any]:
     cell = workload.cell
+    if cell.against_expert:  # eager only sets the check's limit, and the expert is meant to be captured
+        _check_kernels(workload)
+        pair = _timed(workload, [EXPERT])
+        return _against_peers(cell.name, {"gpu": timing.gpu_times(pair)})
     kept = {
         name: variant.kept_bytes() / 2**20
         for name, variant in _timed(workload, peers).items()
@@ -122,7 +134,18 @@ _KINDS: dict[type, tuple[Any, Any, str]] = {
 }
 
 
-def measure(cell: AnyCell, peers: Collection[str] | None, limits: timing.Limits) -> Iterator[dict[str, Any]]:
+def _profile(workload: AnyWorkload) -> str:
+    """The kernels of ours, and of the peers that bring kernels of their own."""
+    tables = []
+    for name, variant in _timed(workload, [EXPERT, QUACK]).items():
+        kernels = profiling.kernels(Variant.__call__, [variant] * _PROFILED_CALLS, "cuda")
+        tables.append(f"{name}\n{profiling.kernel_table(kernels, _PROFILED_CALLS)}")
+    return "\n".join(tables)
+
+
+def measure(
+    cell: AnyCell, peers: Collection[str] | None, limits: timing.Limits, profile: bool = False
+) -> Iterator[dict[str, Any]]:
     """A task for `workers.run`."""
     make_workload, measure_it, backend = _KINDS[type(cell)]
     workload = make_workload(cell)
@@ -134,3 +157,5 @@ def measure(cell: AnyCell, peers: Collection[str] | None, limits: timing.Limits)
             torch.cuda.empty_cache()
         yield {}
         yield measure_it(workload, limits, peers)
+        if profile:
+            yield {"gpu_profile": _profile(workload)}

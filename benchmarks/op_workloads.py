@@ -32,6 +32,7 @@ OP_CELLS = [
     OpCell("cross-entropy 30522", ops.cross_entropy, (8192, 30522), True),
     OpCell("cross-entropy 128256", ops.cross_entropy, (8192, 128256), True),
     OpCell("linear-cross-entropy all-rows", ops.linear_cross_entropy, (16384, 768, 30522, 1.0), True),
+    OpCell("linear-cross-entropy 30592", ops.linear_cross_entropy, (16384, 768, 30592, 1.0), True),
     OpCell("linear-cross-entropy masked-LM", ops.linear_cross_entropy, (16384, 768, 30522, 0.15), True),
     *(OpCell("mHC", ops.mhc, (8192, 4, 2560), training) for training in (True, False)),
     OpCell("mHC one-token", ops.mhc, (1, 4, 2560), False),
@@ -64,6 +65,8 @@ class OpWorkload:
         forms = {OURS: problem.ours, "eager": problem.plain, "compiled": compiled}
         if problem.on_tilelang and importlib.util.find_spec("tilelang"):
             forms[ON_TILELANG] = functools.partial(_on_tilelang, problem.ours)
+        if problem.on_quack:
+            forms[ops.QUACK] = problem.on_quack
         self.variants = {
             name: self._variant(form, name not in problem.uncapturable_peers)
             for name, form in (forms | problem.uncapturable_peers).items()

@@ -17,6 +17,7 @@ from fusedlayers_torch import HyperConnection, functional
 from fusedlayers_torch.framework import TORCH
 
 Form = Callable[..., Tensor]  # called with the problem's tensors
+QUACK = "quack"
 _EPS, _SINKHORN_EPS, _SINKHORN_REPEAT = 1e-5, 1e-6, 20
 
 
@@ -29,6 +30,7 @@ class Problem(NamedTuple):
     floor_flops: float = 0.0
     for_compiler: Form | None = None  # `plain` rewritten so that it fuses better
     on_tilelang: bool = False
+    on_quack: Form | None = None
 
 
 def _liger(form: Callable[..., Tensor]) -> dict[str, Form]:
@@ -94,7 +96,10 @@ def linear_cross_entropy(rows: int, width: int, classes: int, labelled: float) -
         return F.cross_entropy(F.linear(x, weight), target)
 
     flops = 6 * int((labels >= 0).sum()) * width * classes
-    return Problem(tensors, functional.linear_cross_entropy, plain, peers, (0, 0), flops)
+    on_quack = None
+    if classes % 128 == 0 and importlib.util.find_spec(QUACK):  # its fastest form takes no other vocabulary
+        on_quack = importlib.import_module("quack.linear_cross_entropy").chunked_linear_cross_entropy
+    return Problem(tensors, functional.linear_cross_entropy, plain, peers, (0, 0), flops, on_quack=on_quack)
 
 
 def _plain_mhc(mix: Form, x: Tensor, phi: Tensor, b: Tensor, *alphas: Tensor) -> Tensor:

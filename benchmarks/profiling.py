@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
     name: str
 
 
-def kernels(step: Callable[[Batch], object], batches: Sequence[Batch], device: str) -> list[Kernel]:
+def kernels(step: Callable[[Any], object], batches: Sequence[Any], device: str) -> list[Kernel]:
     timing.synchronize()
     activity = ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU
     with warnings.catch_warnings(action="ignore"), profile(activities=[activity]) as traced:

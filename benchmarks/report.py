@@ -6,16 +6,18 @@ from typing import Any
 from benchmarks import job_report
 from benchmarks.markdown import markdown
 from benchmarks.op_workloads import ON_TILELANG
-from benchmarks.workloads import OURS
+from benchmarks.workloads import EXPERT, EXPERT_SHAPES, OURS
 
 _LARGE_SHAPES = ("base", "large", "long")
-_PACKAGES = {
+PACKAGES = {
     "torch": "torch",
     "triton": "Triton",
     "transformers": "transformers",
     "sentence_transformers": "sentence-transformers",
     "liger_kernel": "Liger-Kernel",
     "tilelang": "TileLang",
+    "flash_attn_4": "FlashAttention-4",
+    "quack_kernels": "quack",
 }
 
 
@@ -100,8 +102,29 @@ def _layer_means(results: dict[str, Any]) -> list[str]:
     return [markdown(header, rows)] if rows else []
 
 
+def _expert_table(results: dict[str, Any]) -> list[str]:
+    cells = {cell["cell"]: cell for cell in results["cells"] if cell["fastest_peer"] == EXPERT}
+    if not cells:
+        return []
+
+    def entry(name: str) -> str:
+        if name not in cells:
+            return "-"
+        times = cells[name]["microseconds"]["gpu"]
+        return f"{times[EXPERT]:.0f} / {times[OURS]:.0f} = {cells[name]['ratio']:.2f}"
+
+    groups = [f"{batch} {mode}" for mode in ("inference", "training") for batch in ("dense", "padded")]
+    rows = [[shape, *(entry(f"{EXPERT} {shape} {group}") for group in groups)] for shape in EXPERT_SHAPES]
+    ratios = [cell["ratio"] for cell in cells.values()]
+    mean = statistics.geometric_mean(ratios)
+    return [
+        markdown(["µs, expert / ours = ratio", *groups], rows),
+        f"The mean of those ratios is {mean:.2f}, and the worst {min(ratios):.2f}.",
+    ]
+
+
 def _machine(results: dict[str, Any]) -> list[str]:
-    versions = [f"{name} {results[package]}" for package, name in _PACKAGES.items() if package in results]
+    versions = [f"{name} {results[package]}" for package, name in PACKAGES.items() if package in results]
     return [f"{results['card']}, with {', '.join(versions)}."] if "card" in results else []
 
 
@@ -125,7 +148,7 @@ def tables(results: dict[str, Any]) -> str:
     parts = _machine(results) + job_report.tables(results)
     if results["cells"]:
         parts += [_limits(results), *(_times_table(group) for group in (cells, op_cells) if group)]
-    parts += _layer_means(results)
+    parts += _layer_means(results) + _expert_table(results)
 
     memory = [
         [

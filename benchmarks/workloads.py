@@ -2,16 +2,19 @@
 
 import copy
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.plain_layer import expert
 from fusedlayers_torch import GraphedEncoder, patch_model
 
 DTYPE = torch.bfloat16
-OURS = "fusedlayers"
+OURS, EXPERT = "fusedlayers", "expert"
+HAS_EXPERT = importlib.util.find_spec("flash_attn") is not None
 
 
 class Shape(NamedTuple):
@@ -27,6 +30,7 @@ SHAPES = {
     "base": Shape(32, 512, 768, 12, 3072),
     "large": Shape(16, 1024, 1024, 16, 4096),
     "long": Shape(4, 4096, 1024, 16, 4096),
+    "wide": Shape(12, 1500, 1280, 16, 5120),
     "small": Shape(8, 128, 256, 4, 1024),
     "BERT-serving": Shape(1, 128, 768, 12, 3072, layers=12),  # from CUDA graphs
 }
@@ -36,11 +40,12 @@ class Cell(NamedTuple):
     shape: str
     training: bool
     padded: bool
+    against_expert: bool = False  # and so without dropout, which FlashAttention-4 lacks
 
     @property
     def name(self) -> str:
         batch, mode = "padded" if self.padded else "dense", "training" if self.training else "inference"
-        return f"{self.shape} {batch} {mode}"
+        return f"{EXPERT} " * self.against_expert + f"{self.shape} {batch} {mode}"
 
     @property
     def lengths(self) -> list[int]:
@@ -57,12 +62,21 @@ class Cell(NamedTuple):
         return layers * forward * (3 if self.training else 1)
 
 
+def _cells(shapes: tuple[str, ...], against_expert: bool) -> list[Cell]:
+    return [
+        Cell(shape, training, padded, against_expert)
+        for padded in (False, True)
+        for training in (True, False)
+        for shape in shapes
+    ]
+
+
+EXPERT_SHAPES = ("base", "long", "wide")
 CELLS = [
-    Cell(shape, training, padded)
-    for padded in (False, True)
-    for training in (True, False)
-    for shape in ("base", "large", "long", "small")
-] + [Cell("BERT-serving", False, False)]
+    *_cells(("base", "large", "long", "small"), False),
+    Cell("BERT-serving", False, False),
+    *_cells(EXPERT_SHAPES if HAS_EXPERT else (), True),
+]
 
 
 class Variant:
@@ -124,7 +138,7 @@ class Workload:
                 self.x = torch.randint(1, 30000, (batch, length))
             else:
                 # Never in eval mode, so that the compiler sees the layer's ops, not its opaque fast path.
-                dropout = 0.1 if cell.training else 0.0
+                dropout = 0.1 if cell.training and not cell.against_expert else 0.0
                 stock = nn.TransformerEncoderLayer(
                     width, heads, ffn, dropout, "gelu", batch_first=True, dtype=DTYPE
                 )
@@ -133,15 +147,19 @@ class Workload:
         eager, fused = (copy.deepcopy(stock).train(cell.training) for _ in range(2))
         patch_model(fused, skip_padding=cell.padded or self.is_bert)
         self.graphed = GraphedEncoder(fused) if self.is_bert else None
-        compiled = torch.compile(stock, dynamic=False, mode="reduce-overhead" if self.is_bert else None)
         self.variants = {
             OURS: self._variant(fused, self.graphed or fused),
             "eager": self._variant(eager, eager),
-            "compiled": self._variant(stock, compiled),
         }
-        if cell.padded and not cell.training and not self.is_bert:
-            nested = nn.TransformerEncoder(eager, 1).eval()  # type: ignore[arg-type]
-            self.variants["nested"] = self._variant(nested, nested)
+        if cell.against_expert:
+            packed = expert(stock, self.real)  # type: ignore[arg-type]
+            self.variants[EXPERT] = self._variant(packed, lambda src, **_: packed(src))
+        else:
+            compiled = torch.compile(stock, dynamic=False, mode="reduce-overhead" if self.is_bert else None)
+            self.variants["compiled"] = self._variant(stock, compiled)
+            if cell.padded and not cell.training and not self.is_bert:
+                nested = nn.TransformerEncoder(eager, 1).eval()  # type: ignore[arg-type]
+                self.variants["nested"] = self._variant(nested, nested)
         reference = copy.deepcopy(stock).float().eval()
         self.reference = self._variant(reference, reference, torch.float32)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import fp8, fp8_accuracy
-from benchmarks.fp8_peer import PlainLayer
+from benchmarks.plain_layer import PlainLayer
 from benchmarks.workloads import Shape
 from fusedlayers import use_backend
 
