@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from fusedlayers.backends.protocols.common import Rows
-from fusedlayers.backends.protocols.loss import Chunk, LossKernels
+from fusedlayers.backends.protocols.loss import Chunk, ChunkGradient, Head, LossKernels
 from fusedlayers.backends.protocols.matmul import MatmulKernels
 from fusedlayers.ops.cross_entropy import MAX_CLASSES, Loss, LossOptions
 from fusedlayers.ops.op import Grads, Layout, rows_obstacle
@@ -45,6 +45,10 @@ class LinearLossSaved(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     divisor: Tensor | None
+
+
+def _rows_of(chunk: Chunk, x: Slot) -> Rows:
+    return Rows(x.shape[0], packed=True, tiled_for=x.shape[0], live=chunk.live)
 
 
 class LinearCrossEntropy(Loss):
@@ -99,21 +103,30 @@ class LinearCrossEntropy(Loss):
         ]
 
     def _score(
-        self, chunk: Chunk, logits: Slot, losses: Slot | None, differentiates: bool, upstream: Slot | None
-    ) -> Chunk:
-        """Fill `losses`, and if it `differentiates`, overwrite `logits` with their gradient."""
-        kernels, plan = self.kernels, self.plan
+        self,
+        chunk: Chunk,
+        x: Slot,
+        head: Head,
+        losses: Slot | None,
+        wanted: list[bool],
+        upstream: Slot | None,
+    ) -> ChunkGradient:
+        """Fill `losses`. The result holds a gradient only if some are `wanted`."""
+        kernels, plan, differentiates = self.kernels, self.plan, any(wanted)
+        if self.options.compute_dtype != "float16" and not self.targets.smoothing:
+            return kernels.score_exponentials(plan, chunk, x, head, self.targets, losses, upstream, wanted[1])
+        logits = kernels.linear(plan, _rows_of(chunk, x), x, head.weight, head.transposed, head.bias)
         scored = plan, logits, self._classes, self.targets
         if not (differentiates and self._scales_chunks):
             grad = logits if differentiates else None
             kernels.score_rows(*scored, chunk=chunk, losses=losses, grad=grad, upstream=upstream)
-            return chunk
+            return ChunkGradient(chunk, logits, x)
         stats = plan.empty((math.prod(self.inputs.labels.shape), 2), plan.float32)
         bounds = plan.empty(logits.shape[:1], plan.float32)
         kernels.score_rows(*scored, chunk=chunk, losses=losses, stats=stats, bounds=bounds)
         unit = kernels.float16_unit(plan, chunk, bounds)
         kernels.score_rows(*scored, chunk=chunk, known_stats=stats, grad=logits, divisor=unit)
-        return chunk._replace(unit=unit)
+        return ChunkGradient(chunk._replace(unit=unit), logits, x)
 
     def _input_gradient(self, rows: Rows, grad: Slot, weight: Slot) -> Slot:
         kernels, plan, transposed = self.kernels, self.plan, not self.options.weights_out_in
@@ -129,6 +142,7 @@ class LinearCrossEntropy(Loss):
         compute, layouts = plan.dtypes[self.options.compute_dtype], self._gradient_layouts()
         weight = kernels.resized(plan, inputs.weight, layouts[1][0], compute)
         bias = inputs.bias and kernels.resized(plan, inputs.bias, layouts[2][0], inputs.bias.dtype)
+        head = Head(weight, out_in, bias, self._classes)
         grad_x = plan.zeros(*layouts[0]) if wanted[0] else None
         grad_weight = plan.empty(*layouts[1]) if wanted[1] else None
         grad_bias = plan.empty(*layouts[2]) if wanted[2] else None
@@ -138,11 +152,11 @@ class LinearCrossEntropy(Loss):
         size = min(MAX_CHUNK_ROWS, math.ceil(total / (2 * _BAND)) * _BAND)
         for first in range(0, total, size):
             chunk, x = kernels.gather_chunk(plan, inputs.x, order, count, first, size, compute)
-            rows = Rows(size, packed=True, tiled_for=size, live=chunk.live)
-            logits = kernels.linear(plan, rows, x, weight, out_in, bias)
-            chunk, grad = self._score(chunk, logits, losses, any(wanted), upstream), logits
+            chunk, grad, x = self._score(chunk, x, head, losses, wanted, upstream)
             if grad_x:
-                kernels.scatter_chunk(plan, chunk, self._input_gradient(rows, grad, weight), grad_x)
+                kernels.scatter_chunk(
+                    plan, chunk, self._input_gradient(_rows_of(chunk, x), grad, weight), grad_x
+                )
             if grad_weight:
                 kernels.add_product_over_chunk(
                     plan, chunk, *((grad, x) if out_in else (x, grad)), grad_weight

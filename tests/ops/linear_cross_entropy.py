@@ -93,11 +93,36 @@ class LinearCrossEntropySuite(OpSuite):
             self.arguments(*(8192, 256, 32000) if ON_GPU else (260, 21, 136), dtype, ignored=0.85), dtype
         )
 
+    @for_each_dtype
+    def test_labels_far_below_the_best_class(self, dtype):
+        """Their rows' exponentials would overflow, were they not taken again from the best class."""
+        sizes = (3000, 256, 5000) if ON_GPU else (140, 16, 75)
+        given = self.arguments(*sizes, dtype, reduction="none")
+        given["linear_bias"].values[:4] = -30, -50, -200, -3000
+        given["target"][-12:] = np.arange(12) % 6
+        self.check(given, dtype)
+
+    @for_each(high=300.0, low=-300.0)
+    def test_logits_that_are_all(self, offset):
+        given = self.arguments(9, 16, 75)
+        given["linear_bias"].values[:] += offset
+        self.check(given)
+
+    def test_classes_that_a_bias_rules_out(self):
+        given = self.arguments(6, 16, 140, reduction="none") | {"target": np.array([0, 1, 2, 139, 3, 4])}
+        given["linear_bias"].values[60:] = -np.inf
+        with self.served_by():
+            found = self.arrays(self.results(self.functional.linear_cross_entropy, given))
+        for name, values in self.arrays(self.results(self.formula, given)).items():
+            np.testing.assert_allclose(found[name], values, 1e-5, 1e-5, err_msg=name)
+
     @for_each(hopper="hopper", other_gpus="generic")
     def test_the_tiles_of_large_products_on(self, route):
         """Rows past the live ones hold NaN, and TMA reads them without a mask."""
         with kernel_route(route):
             self.check(self.arguments(260, 32, 155, "float16", ignored=0.85), "float16")
+            if ON_GPU:
+                self.check(self.arguments(260, 32, 155, "bfloat16", ignored=0.85), "bfloat16")
 
     @for_each(**REDUCTIONS)
     def test_options(self, reduction):

@@ -31,10 +31,29 @@ class Chunk(NamedTuple):
     first: int
     live: Slot  # on the device
     unit: Slot | None = None  # one fp32 value, by which the gradient of the chunk's logits was divided
+    factors: Slot | None = None  # the same for each row
+
+
+class Head(NamedTuple):
+    """The output projection, padded to a multiple of 8 classes."""
+
+    weight: Slot
+    transposed: bool  # it is stored [classes, width]
+    bias: Slot | None
+    classes: int  # without the padding
+
+
+class ChunkGradient(NamedTuple):
+    chunk: Chunk
+    logits: Slot  # their gradient, still to be multiplied by the chunk's `unit` or `factors`
+    x: Slot  # the chunk's rows, times its `factors`
 
 
 class LossKernels(Protocol):
-    """The three launchers that write a chunk's gradients multiply them by its `unit`, in fp32."""
+    """The three launchers that write a chunk's gradients multiply them by its `unit`, in fp32.
+
+    `scatter_chunk` and `add_column_sums_of_chunk` also apply its `factors`.
+    """
 
     def score_rows(
         self,
@@ -57,6 +76,22 @@ class LossKernels(Protocol):
         `grad` may be `logits` itself. With the `known_stats` of an earlier call, it is the only result.
         `bounds` receives, for each row of `logits` that counts, a bound on its unscaled gradient's magnitude.
         With a `chunk`, `logits` holds that chunk's rows. Labels, losses, stats and `upstream` cover all rows.
+        """
+
+    def score_exponentials(
+        self,
+        plan: Planner,
+        chunk: Chunk,
+        x: Slot,
+        head: Head,
+        targets: Targets,
+        losses: Slot | None,
+        upstream: Slot | None,
+        wants_x: bool,
+    ) -> ChunkGradient:
+        """The projection and `score_rows` in one pass, for bf16 or fp32 and targets without smoothing.
+
+        Unless it `wants_x`, the result's `x` lacks the factors.
         """
 
     def reduce_losses(

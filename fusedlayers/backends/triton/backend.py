@@ -16,6 +16,7 @@ from fusedlayers.backends.triton.loss.chunks import (
     scatter_chunk,
 )
 from fusedlayers.backends.triton.loss.cross_entropy import score_rows
+from fusedlayers.backends.triton.loss.exponentials import score_exponentials
 from fusedlayers.backends.triton.loss.labels import counted_rows, reduce_losses
 from fusedlayers.backends.triton.matmul.activation import activation_backward, activation_forward
 from fusedlayers.backends.triton.matmul.joining import join_parts
@@ -99,6 +100,7 @@ __all__ = [
     "rotate",
     "scan_key_mask",
     "scatter_chunk",
+    "score_exponentials",
     "score_rows",
     "streams_gradient",
     "sum_partials",

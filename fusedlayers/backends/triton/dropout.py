@@ -38,14 +38,8 @@ def draw_each(key: tl.tensor, indices: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dropout_factors(key: tl.tensor, start: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """Factors of `count` consecutive rows or columns; `start` is a multiple of `count`."""
-    return dropout_factors_at(key, start, tl.arange(0, count))
-
-
-@triton.jit
 def dropout_factors_at(key: tl.tensor, start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """`offsets` count up from zero."""
+    """For consecutive rows or columns. `offsets` count up from zero, and their number divides `start`."""
     offsets, first = offsets.to(tl.uint32), tl.cast(start, tl.uint32)
     if offsets.shape[0] < 32:
         offsets += first & 31

@@ -40,6 +40,7 @@ def _move_rows_kernel(
     count: tl.tensor,  # given when gathering, which writes `live`
     live: tl.tensor,
     unit: tl.tensor,
+    factors: tl.tensor,
     first: tl.int32,
     size: tl.int32,
     spec: tl.constexpr,
@@ -66,6 +67,8 @@ def _move_rows_kernel(
             )
             if unit is not None:
                 values = values.to(tl.float32) * tl.load(unit)
+            if factors is not None:
+                values = values.to(tl.float32) * tl.load(factors + row, row < rows, other=0.0)
             tl.store(target + origin + column, values.to(target.dtype.element_ty), inside)
 
 
@@ -75,7 +78,7 @@ def _move_rows(
     width = source.shape[-1]
     columns = min(256, next_power_of_2(width))
     spec = _MoveSpec(width, min(CHUNK_TILE.value, 2048 // columns), columns, warps=4)
-    tensors = (source, target, chunk.order, count, chunk.live, chunk.unit)
+    tensors = (source, target, chunk.order, count, chunk.live, chunk.unit, chunk.factors)
     _move_rows_kernel.launch(plan, cdiv(size, spec.block_rows), tensors, (chunk.first, size), spec)
 
 
@@ -171,7 +174,13 @@ def _add_product_kernel(
 
 @Kernel
 def _add_column_sums_kernel(
-    matrix: tl.tensor, out: tl.tensor, live: tl.tensor, unit: tl.tensor, first: tl.int32, spec: tl.constexpr
+    matrix: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    unit: tl.tensor,
+    factors: tl.tensor,
+    first: tl.int32,
+    spec: tl.constexpr,
 ) -> None:
     rows = tl.load(live)
     column = tl.program_id(0) * spec.block_columns
@@ -180,7 +189,11 @@ def _add_column_sums_kernel(
         tile = load_tile(
             matrix, row, column, rows, spec.width, spec.width, spec.block_rows, spec.block_columns
         )
-        total += tile.to(tl.float32)
+        if factors is None:
+            total += tile.to(tl.float32)
+        else:
+            index = row + tl.arange(0, spec.block_rows)[:, None]
+            total += tile.to(tl.float32) * tl.load(factors + index, index < rows, other=0.0)
     sums = tl.sum(total, 0)[None, :]
     if unit is not None:
         sums *= tl.load(unit)
@@ -212,5 +225,5 @@ def add_column_sums_of_chunk(plan: Planner, chunk: Chunk, matrix: Slot, out: Slo
     spec = _MoveSpec(math.prod(out.shape), 128, 64, warps=4)
     programs = cdiv(spec.width, spec.block_columns)
     _add_column_sums_kernel.launch(
-        plan, programs, (matrix, out, chunk.live, chunk.unit), (chunk.first,), spec
+        plan, programs, (matrix, out, chunk.live, chunk.unit, chunk.factors), (chunk.first,), spec
     )

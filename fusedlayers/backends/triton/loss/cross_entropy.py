@@ -17,7 +17,7 @@ from fusedlayers.runtime.planner import Planner, Slot
 
 # A product over a chunk's rows reads whole tiles of this many, so a last, partial one is filled with zeros.
 CHUNK_TILE = tl.constexpr(64)
-_LOWEST = tl.constexpr(-3.4028234e38)  # finite, so that a stretch of -inf logits subtracts to no NaN
+LOWEST = tl.constexpr(-3.4028234e38)  # finite, so that a stretch of -inf logits subtracts to no NaN
 _ROUNDING = tl.constexpr(2.0**-19)  # more than fp32's error in a probability near one
 
 
@@ -76,7 +76,7 @@ def _measure(
     aligned, head, groups, edge, on_edge = _split_row(start, spec)
     edges = tl.load(logits + start + edge, on_edge, other=float("-inf")).to(tl.float32)
     # Each lane keeps a maximum of its own, so the loop has no exchange between threads.
-    peaks = tl.full((spec.lanes,), _LOWEST, tl.float32)
+    peaks = tl.full((spec.lanes,), LOWEST, tl.float32)
     totals = tl.zeros((spec.lanes,), tl.float32)
     masses, magnitudes, moments = totals, totals, totals
     for first in range(0, groups, spec.lanes):
@@ -183,7 +183,7 @@ def _cross_entropy_kernel(
     if known_stats is None:
         label_logit = tl.load(logits + start + label).to(tl.float32)
         origin = tl.where(
-            label_logit > _LOWEST, label_logit, 0.0
+            label_logit > LOWEST, label_logit, 0.0
         )  # keeps a large common offset out of the sum
         peak, total, mass, magnitude, moment = _measure(logits, weight, start, origin, spec)
         loss, target_mass = at_label * (peak - label_logit + tl.log(total)), at_label
@@ -256,7 +256,7 @@ def score_rows(
         upstream_per_row=upstream is not None and upstream.shape != (),
         warps=max(1, lanes // lanes_per_warp),
     )
-    order, first, live, _ = chunk or (None, 0, None, None)
+    order, first, live = chunk[:3] if chunk else (None, 0, None)
     given = (logits, targets.labels, targets.class_weight, order, live, known_stats, upstream, divisor)
     scalars = (*targets.ignored, targets.smoothing, first)
     _cross_entropy_kernel.launch(

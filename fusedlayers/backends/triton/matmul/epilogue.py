@@ -9,6 +9,7 @@ from fusedlayers.backends.protocols.fp8 import Bound
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.triton.dropout import dropout_scales_at
 from fusedlayers.backends.triton.matmul.activation import activate
+from fusedlayers.backends.triton.tiles import LOG2_E
 from fusedlayers.runtime.host import DType
 from fusedlayers.runtime.planner import Slot
 
@@ -20,6 +21,18 @@ class Scales(NamedTuple):
     columns: Slot
     bound: Bound | None
     result: DType
+
+
+class Exponentials(NamedTuple):
+    """Makes `exp(product + bias - shift)`, with zeros at each row's label and past `classes`."""
+
+    shifts: Slot  # [rows], fp32
+    labels: Slot  # [rows], int32
+    classes: int
+    out: Slot
+    summaries: (
+        Slot  # [2, tiles across, rows]: each tile's largest `product + bias`, and the sum of its results
+    )
 
 
 class Epilogue(NamedTuple):
@@ -36,6 +49,7 @@ class Epilogue(NamedTuple):
     want_side: bool = False  # a second result: forward the activation's input, backward its output
     want_partials: bool = False  # backward: the result's column sums, for each band of rows
     scales: Scales | None = None  # they apply before the bias
+    exponentials: Exponentials | None = None  # with nothing else but the bias
 
     @property
     def side_in(self) -> Slot | None:
@@ -68,6 +82,27 @@ def finish_tile(
     if dropout[0] is not None:
         tile *= factor
     return tile, second
+
+
+@triton.jit
+def exponentiate(
+    logits: tl.tensor, tensors: tl.tuple, place: tl.tuple, total_rows: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """For a whole tile; see `Exponentials`. The tile's height must divide `total_rows`."""
+    shifts, labels, summaries, bias = tensors
+    row, column, down, across = place
+    rows, columns = row + down, column + across
+    addend = tl.where(columns < spec.classes, 0.0, float("-inf"))
+    if bias is not None:
+        addend += tl.load(bias + columns, columns < spec.classes, other=0.0).to(tl.float32)
+    shift, label = tl.load(shifts + rows), tl.load(labels + rows)
+    logits = tl.where(columns[None, :] == label[:, None], float("-inf"), logits + addend[None, :])
+    results = tl.exp2((logits - shift[:, None]) * LOG2_E)
+    tiles: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
+    mine = summaries + (column // spec.block_columns).to(tl.int64) * total_rows + rows
+    tl.store(mine, tl.max(logits, 1))
+    tl.store(mine + tiles * total_rows.to(tl.int64), tl.sum(results, 1))
+    return results
 
 
 @triton.jit

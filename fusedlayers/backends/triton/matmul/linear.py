@@ -86,7 +86,9 @@ def _allows_blas(plan: Planner, rows: Rows, dtype: DType) -> bool:
     return not (rows.packed and plan.chip.is_hopper and dtype != plan.float32)
 
 
-def _tiles(plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue) -> ProductTiles | None:
+def product_tiles(
+    plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue
+) -> ProductTiles | None:
     """Our kernel's tiles, or None where BLAS is the better choice."""
     allows_blas = _allows_blas(plan, rows, x.dtype)
     if x.dtype == plan.float32:
@@ -128,14 +130,14 @@ def linear(
     plan: Planner, rows: Rows, x: Slot, weight: Slot, transposed: bool, bias: Slot | None = None
 ) -> Slot:
     epilogue = Epilogue(bias)
-    if tiles := _tiles(plan, rows, x, weight, epilogue):
+    if tiles := product_tiles(plan, rows, x, weight, epilogue):
         return product(plan, tiles, rows, x, weight, transposed, epilogue)[0]
     return plan.matmul(x, weight, transposed, bias and resized(plan, bias, bias.shape, x.dtype))
 
 
 def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
     epilogue = Epilogue(addend=total)
-    if tiles := _tiles(plan, rows, x, weight, epilogue):
+    if tiles := product_tiles(plan, rows, x, weight, epilogue):
         return product(plan, tiles, rows, x, weight, transposed, epilogue)[0]
     return plan.matmul_add(total, x, weight, transposed)
 
@@ -157,7 +159,7 @@ def activated_linear(
     keep: bool,
 ) -> tuple[Slot, Slot | None]:
     epilogue = Epilogue(bias, activation=activation, want_side=keep)
-    if not activation.gated and (tiles := _tiles(plan, rows, x, weight, epilogue)):
+    if not activation.gated and (tiles := product_tiles(plan, rows, x, weight, epilogue)):
         return product(plan, tiles, rows, x, weight, transposed, epilogue)[:2]
     projected = linear(plan, rows, x, weight, transposed, bias)
     return activation_forward(plan, rows, projected, activation), projected if keep else None
@@ -177,7 +179,7 @@ def activated_linear_backward(
     epilogue = Epilogue(
         activation=activation, projected=projected, want_side=want_hidden, want_partials=want_partials
     )
-    if not activation.gated and (tiles := _tiles(plan, rows, grad, weight, epilogue)):
+    if not activation.gated and (tiles := product_tiles(plan, rows, grad, weight, epilogue)):
         return product(plan, tiles, rows, grad, weight, transposed, epilogue)
     grad_hidden = linear(plan, rows, grad, weight, transposed)
     return activation_backward(plan, rows, grad_hidden, projected, activation, want_hidden, want_partials)

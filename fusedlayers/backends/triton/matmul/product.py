@@ -14,6 +14,7 @@ from fusedlayers.backends.triton.launch import Kernel, Tiling, cdiv
 from fusedlayers.backends.triton.matmul.activation import ActivationSpec, activation_fields
 from fusedlayers.backends.triton.matmul.epilogue import (
     Epilogue,
+    exponentiate,
     finish_tile,
     store_band_sums,
     zero_unused_bands,
@@ -58,6 +59,7 @@ class _ProductSpec(ActivationSpec):
     bound_parts: int = 0  # these three describe the bound of `Scales`
     first_bounded: int = 0
     scales_result: bool = False
+    classes: int = 0  # of `Exponentials`
 
 
 @triton.jit
@@ -146,6 +148,9 @@ def _product_kernel(
     row_scales: tl.tensor,
     column_scales: tl.tensor,
     bound: tl.tensor,
+    shifts: tl.tensor,
+    labels: tl.tensor,
+    summaries: tl.tensor,
     total_rows: tl.int32,
     threshold: tl.uint32,
     keep_scale: tl.float32,
@@ -166,7 +171,11 @@ def _product_kernel(
 
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=spec.tma):
         row, first_column = tile_corner(index, rows, spec)
-        slices = column_slices(_accumulate(x, weight, row, first_column, rows, spec), spec.slices)
+        total = _accumulate(x, weight, row, first_column, rows, spec)
+        if shifts is not None:
+            whole = row, first_column, tl.arange(0, spec.block_rows), tl.arange(0, spec.block_columns)
+            total = exponentiate(total, (shifts, labels, summaries, bias), whole, total_rows, spec)
+        slices = column_slices(total, spec.slices)
 
         for part in tl.static_range(spec.slices):
             tile = slices[part]
@@ -179,7 +188,7 @@ def _product_kernel(
                 columns = column + place[3]
                 scales = load_scales((row_scales, column_scales, bias), row + place[2], columns, rows, spec)
                 tile = rescale(tile, scales, factor, columns, spec)
-            elif bias is not None:
+            elif bias is not None and shifts is None:
                 tile += load_vector(bias, column, spec.columns, width)
             if side_in is None:
                 tile, second = finish_tile(tile, None, place, dropout, spec)
@@ -207,6 +216,7 @@ def product(
     columns, depth = weight.shape if transposed else reversed(weight.shape)
     name, _, dropout = (epilogue.activation or _NO_ACTIVATION)[:3]
     row_scales, column_scales, bound, dtype = epilogue.scales or (None, None, None, x.dtype)
+    shifts, labels, classes, out, summaries = epilogue.exponentials or (None, None, 0, None, None)
     spec = _ProductSpec(
         columns,
         depth,
@@ -221,12 +231,13 @@ def product(
         bound_parts=bound.parts.shape[0] if bound else 0,
         first_bounded=bound.first_column if bound else 0,
         scales_result=bool(bound and row_scales),
+        classes=classes,
         warps=tiles.warps,
         stages=tiles.stages,
         **activation_fields(plan, name, x.dtype),
     )
     shape, bands, addend = (rows.total, columns), cdiv(rows.total, tiles.rows), epilogue.addend
-    out = plan.empty(addend.shape, addend.dtype) if addend else plan.empty(shape, dtype)
+    out = out or (plan.empty(addend.shape, addend.dtype) if addend else plan.empty(shape, dtype))
     side_out = plan.empty(shape, x.dtype) if epilogue.want_side else None
     partials = plan.empty((bands, columns), plan.float32) if epilogue.want_partials else None
     programs = bands * cdiv(columns, tiles.columns)
@@ -242,6 +253,6 @@ def product(
         tilings = (Tiling((rows.total, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 3)
     tensors = (x, weight, out, epilogue.side_in, side_out, epilogue.bias, partials, dropout.seed, rows.live)
     kernel = tiles.kernel or _product_kernel
-    scales = row_scales, column_scales, bound and bound.parts
-    kernel.launch(plan, programs, (*tensors, *scales), (rows.total, *dropout.scalars), spec, tilings)
+    vectors = row_scales, column_scales, bound and bound.parts, shifts, labels, summaries
+    kernel.launch(plan, programs, (*tensors, *vectors), (rows.total, *dropout.scalars), spec, tilings)
     return out, side_out, partials

@@ -21,7 +21,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.fp8.scales import bound_factor, load_scales, rescale
 from fusedlayers.backends.triton.launch import Kernel
-from fusedlayers.backends.triton.matmul.epilogue import finish_tile, store_band_sums, zero_unused_bands
+from fusedlayers.backends.triton.matmul.epilogue import (
+    exponentiate,
+    finish_tile,
+    store_band_sums,
+    zero_unused_bands,
+)
 from fusedlayers.backends.triton.matmul.product import column_slices, tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
 from fusedlayers.runtime.host import FP8
@@ -162,7 +167,7 @@ def _write_slice(
 def _compute_tiles(
     group: gl.constexpr,
     matrices: gl.tuple,
-    scaling: gl.tuple,
+    vectors: gl.tuple,
     ring: gl.tuple,
     turns: gl.shared_memory_descriptor,
     prefetched: gl.shared_memory_descriptor,
@@ -172,7 +177,7 @@ def _compute_tiles(
     spec: gl.constexpr,
 ) -> None:
     _out, side_in, _side_out, bias, _partials = matrices
-    row_scales, column_scales, bound = scaling
+    row_scales, column_scales, bound, shifts, labels, summaries, total_rows = vectors
     width: gl.constexpr = spec.block_columns // spec.slices
     steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
     depth: gl.constexpr = 16 if column_scales is None else 32  # of one instruction
@@ -193,17 +198,21 @@ def _compute_tiles(
             for part in gl.static_range(spec.slices):
                 corner = [row, first_column + part * width]
                 _load(side_in, corner, prefetched, staging.index(part))
-        across = first_column + gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
+        down = gl.arange(0, spec.block_rows, gl.SliceLayout(1, layout))
+        across = gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
+        columns = first_column + across
         if column_scales is not None:
-            down = row + gl.arange(0, spec.block_rows, gl.SliceLayout(1, layout))
-            scales = load_scales((row_scales, column_scales, bias), down, across, rows, spec)
-        elif bias is not None:
-            addend = gl.load(bias + across, across < spec.columns, other=0.0)
+            scales = load_scales((row_scales, column_scales, bias), row + down, columns, rows, spec)
+        elif bias is not None and shifts is None:
+            addend = gl.load(bias + columns, columns < spec.columns, other=0.0)
 
         mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
         total = _multiply(ring, position, turns.index(1 - group), layout, spec)
         if column_scales is not None:
-            total = rescale(total, scales, factor, across, spec)
+            total = rescale(total, scales, factor, columns, spec)
+        elif shifts is not None:
+            place = row, first_column, down, across
+            total = exponentiate(total, (shifts, labels, summaries, bias), place, total_rows, spec)
         elif bias is not None:
             total += addend.to(gl.float32)[None, :]
         if side_in is not None:
@@ -238,6 +247,9 @@ def hopper_product_kernel(
     row_scales: gl.tensor,
     column_scales: gl.tensor,
     bound: gl.tensor,
+    shifts: gl.tensor,
+    labels: gl.tensor,
+    summaries: gl.tensor,
     total_rows: gl.int32,
     threshold: gl.uint32,
     keep_scale: gl.float32,
@@ -261,16 +273,17 @@ def hopper_product_kernel(
         dropout = (seed,)
     else:
         dropout = dropout_keys(seed, site, 0) + (threshold, keep_scale)  # noqa: RUF005
-    matrices, scaling = (out, side_in, side_out, bias, partials), (row_scales, column_scales, bound)
+    matrices = out, side_in, side_out, bias, partials
+    vectors = row_scales, column_scales, bound, shifts, labels, summaries, total_rows
     gl.warp_specialize(
         [
             (
                 _compute_tiles,
-                (0, matrices, scaling, ring, turns, prefetched.index(0), first_staging, dropout, rows, spec),
+                (0, matrices, vectors, ring, turns, prefetched.index(0), first_staging, dropout, rows, spec),
             ),
             (
                 _compute_tiles,
-                (1, matrices, scaling, ring, turns, prefetched.index(1), second_staging, dropout, rows, spec),
+                (1, matrices, vectors, ring, turns, prefetched.index(1), second_staging, dropout, rows, spec),
             ),
             (_stream_operands, (x, weight, ring, rows, spec)),
         ],
