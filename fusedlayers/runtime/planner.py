@@ -116,9 +116,9 @@ class Planner:
         out = self.empty((math.prod(x.shape[:-1]), weight.shape[0 if transposed else 1]), x.dtype)
         return self._blas_product((False, transposed), out, x, weight, bias, None)
 
-    def matmul_add(self, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
+    def matmul_add(self, total: Slot, x: Slot, weight: Slot, transposed: bool, bias: Slot | None) -> Slot:
         out = self.empty(total.shape, total.dtype)
-        return self._blas_product((False, transposed), out, x, weight, None, total)
+        return self._blas_product((False, transposed), out, x, weight, bias, total)
 
     def matmul_over_rows(self, left: Slot, right: Slot, dtype: DType) -> Slot:
         out = self.empty((left.shape[-1], right.shape[-1]), dtype)

@@ -37,6 +37,20 @@ def packed_rotary_gated():
         return [trained, results(fused.eval(), layer_inputs(ODD, DTYPE))]
 
 
+def long_heads():
+    """These reach the Gluon attention kernels, and the products that add the residual."""
+    found = []
+    for head_size, skip_padding in ((64, False), (32, True), (72, True)) if ON_GPU else ((16, True),):
+        case = ODD._replace(length=2 * ODD.length - 1, head_size=head_size, ffn=40)
+        with kernel_route("hopper"):
+            found.append(
+                results(
+                    patched(stock_layer(case, DTYPE), skip_padding=skip_padding), layer_inputs(case, DTYPE)
+                )
+            )
+    return found
+
+
 def stand_alone_ops():
     class Runner(OpSuite, TorchOps):
         pass
@@ -47,7 +61,10 @@ def stand_alone_ops():
     return list(map(runner.arrays, found))
 
 
-RUNS = {run.__name__: run for run in (learned_masks, tma_products, packed_rotary_gated, stand_alone_ops)}
+RUNS = {
+    run.__name__: run
+    for run in (learned_masks, tma_products, packed_rotary_gated, long_heads, stand_alone_ops)
+}
 
 if __name__ == "__main__":
     with use_backend("triton"), separate_buffers():

@@ -64,7 +64,7 @@ class BenchmarkTest(unittest.TestCase):
         self.assertRaisesRegex(RuntimeError, "fusedlayers has", measure._check, workload)
 
     @for_each(
-        ada_norm=(0, (9, 32)), loss=(4, (9, 27)), linear_loss=(7, (40, 16, 27, 0.5)), mhc=(8, (5, 4, 16))
+        ada_norm=(0, (9, 32)), loss=(4, (9, 27)), linear_loss=(8, (40, 16, 27, 0.5)), mhc=(9, (5, 4, 16))
     )
     def test_the_peers_agree_and_the_fastest_decides_for(self, choice):
         cell = op_workloads.OP_CELLS[choice[0]]._replace(sizes=choice[1])

@@ -24,9 +24,16 @@ class MatmulKernels(Protocol):
         """`x @ weight + bias`."""
 
     def linear_added_to(
-        self, plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool
+        self,
+        plan: Planner,
+        rows: Rows,
+        total: Slot,
+        x: Slot,
+        weight: Slot,
+        transposed: bool,
+        bias: Slot | None = None,
     ) -> Slot:
-        """`total + x @ weight`, in the shape and dtype of `total`, which may be overwritten."""
+        """`total + x @ weight + bias`, in the shape and dtype of `total`."""
 
     def weight_gradient(self, plan: Planner, rows: Rows, left: Slot, right: Slot, dtype: DType) -> Slot:
         """`left.T @ right`."""

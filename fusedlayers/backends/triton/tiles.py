@@ -84,10 +84,10 @@ def store_column_sums(base: tl.tensor, start: tl.tensor, size: tl.constexpr, til
 
 
 def dot_precision(plan: Planner, dtype: object) -> str:
-    """How `dot` treats fp32 operands. Three TF32 products keep fp32's accuracy on tensor cores."""
+    """How `dot` treats fp32 operands. Six bf16 products keep all 24 bits on tensor cores."""
     if dtype != plan.float32 or plan.chip.vendor != "cuda":
         return "ieee"
-    return "tf32" if plan.allows_tf32 else "tf32x3"
+    return "tf32" if plan.allows_tf32 else "bf16x6"
 
 
 @triton.jit
@@ -103,9 +103,9 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, spec: tl.constexpr) -> tl.
     a = a.to(b.dtype)
     if spec.precision == "tf32":
         a, b = _round_to_tf32(a), _round_to_tf32(b)
-    if spec.precision == "tf32x3" and total is not None:
+    if spec.precision == "bf16x6" and total is not None:
         # Tensor cores truncate as they accumulate, and over a long sum that shows in fp32.
-        result = tl.fma(tl.dot(a, b, input_precision="tf32x3"), 1.0, total)
+        result = tl.fma(tl.dot(a, b, input_precision="bf16x6"), 1.0, total)
     else:
         result = tl.dot(a, b, total, input_precision=spec.precision)
     return result

@@ -64,28 +64,28 @@ class PlannedBlock(ABC):
         name = plan.host.dtype_names[x.dtype]
         self.x, self.width, self.compute = x, x.shape[-1], plan.dtypes[context.precision.products or name]
         self.stats = plan.empty((rows.total, 2), plan.float32) if keep and self.norm else None
-        is_summed = block.fp8 and self._product_can_add_residual()
+        is_summed = self._product_can_add_residual()
         if block.fp8:
             self.projected_out, bias = self._fp8_products(states, x if is_summed else None), None
         else:
-            self.projected_out, bias = self._products(states, keep)
+            self.projected_out, bias = self._products(states, x if is_summed else None, keep)
+        branch, self.summed = self._tail(keep), None
         if is_summed and block.norm_first:
-            return Hidden(self.projected_out)
-        branch = self._tail(keep)
+            return Hidden(branch)
         result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
         if self.scales.columns and self.scales.columns.dtype != result:
             result = plan.float32
         out, second, _ = outputs_for_next(context, plan.empty(x.shape, result), following)
         clamps = block.tail.clamps and result == plan.dtypes["float16"]
         residual = None if is_summed else Residual(x, bias, self.dropout, self.scales, clamps)
-        self.summed = None
         if block.norm_first:
             kernels.norm_forward(plan, rows, branch, out, None, residual, second_out=second)
         elif following and following.fp8 and not following.norm_first:
             return Hidden(out, fp8=kernels.norm_to_fp8(plan, rows, branch, self.norm, residual, out))
         else:
-            kept_as = norm_input_dtype(plan, self.width, result)
-            self.summed = plan.empty((rows.total, self.width), kept_as) if keep else None
+            if keep:
+                kept_as = norm_input_dtype(plan, self.width, result)
+                self.summed = branch if is_summed else plan.empty((rows.total, self.width), kept_as)
             kernels.norm_forward(
                 plan,
                 rows,
@@ -93,13 +93,13 @@ class PlannedBlock(ABC):
                 out,
                 self.norm,
                 residual,
-                summed=self.summed,
+                summed=None if is_summed else self.summed,
                 stats=self.stats,
                 second_out=second,
             )
         return Hidden(out, second)
 
-    def _products(self, states: Hidden, keep: bool) -> tuple[Slot, Slot | None]:
+    def _products(self, states: Hidden, residual: Slot | None, keep: bool) -> tuple[Slot, Slot | None]:
         """The last product's result, and the bias that the residual kernel still has to add."""
         context, block, x = self.context, self.block, states.values
         kernels, plan, rows = context.kernels, context.plan, context.rows
@@ -113,13 +113,18 @@ class PlannedBlock(ABC):
             self.operand = states.operand or x
         else:
             self.operand = kernels.cast_rows(plan, rows, x, self.compute)
+        if residual:
+            return self.last.added_to(residual, self.inner_forward(self.operand, keep)), None
         adds_bias = bool(block.tail.norm or block.tail.scale)  # backward reads the branch with its bias
         projected = self.last.forward(self.inner_forward(self.operand, keep), adds_bias)
         return projected, None if adds_bias else self.last.bias
 
     def _product_can_add_residual(self) -> bool:
-        x, tail = self.x, self.block.tail
-        return x.aligned and x.dtype == self.compute and not (tail.norm or tail.scale or tail.clamps)
+        """If nothing lies between the two, and their sum belongs in the product's 16-bit dtype."""
+        x, block, tail, plan = self.x, self.block, self.block.tail, self.context.plan
+        between = (block.out.adapters, block.dropout, tail.drop_path, tail.norm, tail.scale, tail.clamps)
+        kept_as = norm_input_dtype(plan, self.width, x.dtype)
+        return x.aligned and x.dtype == kept_as == self.compute != plan.float32 and not any(between)
 
     def _fp8_products(self, states: Hidden, residual: Slot | None) -> Slot:
         context, norm = self.context, self.norm if self.block.norm_first else None

@@ -88,6 +88,13 @@ class Product:
             adapter.forward(x, out)
         return out
 
+    def added_to(self, residual: Slot, x: Slot) -> Slot:
+        """For a product without adapters."""
+        context = self.context
+        return context.kernels.linear_added_to(
+            context.plan, context.rows, residual, x, self.weight, self.transposed, self.bias
+        )
+
     def input_gradient(self, grad: Slot, added_to: Slot | None = None) -> Slot:
         kernels, plan, rows = self.context.kernels, self.context.plan, self.context.rows
         weight = self.weight_for_backward()

@@ -135,11 +135,13 @@ def linear(
     return plan.matmul(x, weight, transposed, bias and resized(plan, bias, bias.shape, x.dtype))
 
 
-def linear_added_to(plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool) -> Slot:
-    epilogue = Epilogue(addend=total)
+def linear_added_to(
+    plan: Planner, rows: Rows, total: Slot, x: Slot, weight: Slot, transposed: bool, bias: Slot | None = None
+) -> Slot:
+    epilogue = Epilogue(bias, total)
     if tiles := product_tiles(plan, rows, x, weight, epilogue):
         return product(plan, tiles, rows, x, weight, transposed, epilogue)[0]
-    return plan.matmul_add(total, x, weight, transposed)
+    return plan.matmul_add(total, x, weight, transposed, bias and resized(plan, bias, bias.shape, x.dtype))
 
 
 def weight_gradient(plan: Planner, rows: Rows, left: Slot, right: Slot, dtype: DType) -> Slot:

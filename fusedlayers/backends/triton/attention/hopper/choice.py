@@ -10,6 +10,7 @@ import triton
 from fusedlayers.backends.protocols.attention import Heads
 from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.attention.spec import AttentionArguments, AttentionSpec, AttentionTiles
+from fusedlayers.runtime.host import FP8
 from fusedlayers.runtime.planner import Planner, Slot
 
 # Gluon is experimental, and these kernels order their own memory accesses, which only a GPU can check.
@@ -36,15 +37,17 @@ _BACKWARD: dict[tuple[int | str, ...], AttentionTiles] = {
 
 
 def _can_run(plan: Planner, spec: AttentionSpec, heads: list[Heads], context: Slot) -> bool:
-    """The kernels move 16-bit values of one dtype, 16 bytes at a time."""
+    """The kernels move 16-bit values of one dtype, 16 bytes at a time. The context may be in E4M3."""
     if interpreter.ENABLED or not plan.chip.is_hopper or not triton.__version__.startswith(_CHECKED_VERSIONS):
         return False
     parts = [part for qkv in heads for part in qkv]
+    dtype = heads[0].q.matrix.dtype
     return (
         not (spec.mask or spec.causal)
-        and context.dtype != plan.float32
+        and dtype != plan.float32
+        and context.dtype in (dtype, plan.dtypes.get(FP8))
         and context.aligned
-        and all(part.matrix.aligned and part.matrix.dtype == context.dtype for part in parts)
+        and all(part.matrix.aligned and part.matrix.dtype == dtype for part in parts)
         and all(part.first % 8 == 0 and part.matrix.shape[-1] % 8 == 0 for part in parts)
     )
 
