@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from benchmarks import chart, measure, op_workloads, publish, report, sweep, timing, workloads
+from benchmarks.plain_layer import PlainLayer
 from fusedlayers import dispatch
 from fusedlayers.adapter.self_check import Size
 from fusedlayers.runtime.host import Chip
@@ -62,6 +63,23 @@ class BenchmarkTest(unittest.TestCase):
         measure._check(workload)
         workload.variants[workloads.OURS].upstream = 2 * workload.upstream
         self.assertRaisesRegex(RuntimeError, "fusedlayers has", measure._check, workload)
+
+    def test_an_expert_cell_is_checked_and_reported(self):
+        """FlashAttention-4 needs a GPU, so torch's attention stands in for it."""
+        cell = workloads.Cell("base", training=True, padded=False, against_expert=True)
+        times = {workloads.OURS: 20, workloads.EXPERT: 30}
+        with (
+            mock.patch.dict(workloads.SHAPES, base=workloads.Shape(2, 8, 32, 2, 64)),
+            mock.patch.object(workloads, "expert", PlainLayer),
+        ):
+            workload = workloads.Workload(cell, "cuda" if ON_GPU else "cpu")
+        measure._check(workload)
+        with (
+            mock.patch.object(measure, "_check_kernels"),
+            mock.patch.object(timing, "gpu_times", return_value=times),
+        ):
+            result = measure._measure_encoder(workload, timing.Limits(1e12, 1e9))
+        self.assertRegex(report.tables({"cells": [result]}), r"base .* 30 / 20 = 1.50")
 
     @for_each(
         ada_norm=(0, (9, 32)), loss=(4, (9, 27)), linear_loss=(8, (40, 16, 27, 0.5)), mhc=(9, (5, 4, 16))
