@@ -32,14 +32,14 @@ def attention_call(
 def served(version="3.6.0", context_changes=None, **options):
     """Whether the Gluon kernels take the call's forward, and its backward."""
     from fusedlayers.backends.triton import interpreter
-    from fusedlayers.backends.triton.attention.hopper.choice import one_pass_spec, overlapped_spec
+    from fusedlayers.backends.triton.attention.hopper.choice import forward_spec, one_pass_spec
     from fusedlayers.backends.triton.attention.spec import AttentionArguments
 
     plan, qkv, attention, context = attention_call(**options)
     context = context._replace(**context_changes or {})
     with mock.patch.object(interpreter, "ENABLED", False), mock.patch("triton.__version__", version):
         shared = AttentionArguments(plan, qkv, attention, qkv)
-        return bool(overlapped_spec(shared, qkv, context)), bool(one_pass_spec(shared, qkv, qkv, context))
+        return bool(forward_spec(shared, qkv, context)), bool(one_pass_spec(shared, qkv, qkv, context))
 
 
 def print_compiled_kernels():
@@ -68,15 +68,17 @@ class ChoiceTest(unittest.TestCase):
         a_context_of_another_dtype={"context_changes": {"dtype": "float32"}},
         an_unaligned_context={"context_changes": {"aligned": False}},
         unaligned_columns={"first": 4},
-        an_unmeasured_head_size={"head_size": 48},
         a_causal_mask={"causal": True},
-        dropout_over_padded_rows={"dropout": 0.1},
+        an_unmeasured_head_size={"head_size": 48},
     )
     def test_they_decline(self, options):
         self.assertEqual(served(**options), (False, False))
 
-    def test_grouped_keys_take_two_passes(self):
-        self.assertEqual(served(key_heads=1), (True, False))
+    def test_grouped_keys_take_one_pass_too(self):
+        self.assertEqual(served(key_heads=1), (True, True))
+
+    def test_of_dropout_over_padded_rows_they_take_only_the_backward(self):
+        self.assertEqual(served(dropout=0.1), (False, True))
 
 
 class CompileTest(unittest.TestCase):
@@ -92,7 +94,7 @@ class CompileTest(unittest.TestCase):
             result.stdout.split(),
             [
                 "hopper_attention_forward_kernel",
-                "_prepare_queries_kernel",
+                "prepare_queries_kernel",
                 "_hopper_attention_backward_kernel",
             ],
         )

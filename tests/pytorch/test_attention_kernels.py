@@ -270,6 +270,7 @@ LONG_CASES = {
     "one_tile": LONG._replace(length=50, separate=True),
     "sequence_first": LONG._replace(sequence_first=True, rotary=True),
     "rising_peaks": LONG._replace(spread=-6.0),
+    "leaping_peaks": LONG._replace(spread=20.0),
     "key_mask": LONG._replace(key_mask=True, left_padding=210),
     "no_visible_key": LONG._replace(key_mask=True, left_padding=400),
     "packed_groups": LONG_PACKED._replace(query_heads=4, spread=6.0),
@@ -279,6 +280,9 @@ LONG_CASES = {
     "window_under_a_key_mask": LONG._replace(window=5, key_mask=True, left_padding=150),
     "packed_window": LONG_PACKED._replace(window=100, rotary=True, separate=True, total=420),
     "causal_groups": LONG._replace(query_heads=4, causal=True, dropout=0.1),
+    # More blocks of keys than multiprocessors, so that each program takes several.
+    "many_heads": LONG_PACKED._replace(query_heads=60, key_heads=60, key_mask=True),
+    "many_groups": LONG._replace(query_heads=72, key_heads=36, dropout=0.1),
     "head_32": LONG._replace(head_size=32),
     "head_32_key_mask": LONG._replace(head_size=32, key_mask=True, left_padding=150),
     "packed_head_32": LONG_PACKED._replace(head_size=32, total=420, live=384),
@@ -317,6 +321,12 @@ class LongSequenceTest(unittest.TestCase):
                 found = problem.launch()
                 assert_accurate(found, stock, exact, dtype)
                 np.testing.assert_equal(problem.launch(), found)
+
+    def test_a_query_keeps_its_bits_when_the_peaks_of_its_neighbours_leap(self):
+        problem = Problem(LONG._replace(batch=1, spread=4.0), "float16")
+        before = problem.launch()["context"]
+        problem.qkv[:, 1::2, : LONG.widths[0]] *= 10
+        np.testing.assert_equal(problem.launch()["context"][::2], before[::2])
 
 
 class SkippingTest(unittest.TestCase):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fusedlayers.backends.protocols.attention import Attention, Heads
-from fusedlayers.backends.triton.attention.hopper.choice import overlapped_spec
+from fusedlayers.backends.triton.attention.hopper.choice import forward_spec
 from fusedlayers.backends.triton.attention.parts import add_weighted, pair_products, scale_parts, zero_parts
 from fusedlayers.backends.triton.attention.planes import (
     Head,
@@ -19,10 +19,13 @@ from fusedlayers.backends.triton.attention.planes import (
 )
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
+    drop_weights,
     finish_softmax,
     key_ranges,
+    masked_scores,
     place_at,
-    softmax_step,
+    raise_peaks,
+    shifted_weights,
 )
 from fusedlayers.backends.triton.attention.spec import AttentionArguments
 from fusedlayers.backends.triton.launch import Kernel, cdiv
@@ -46,9 +49,14 @@ def _attend(
     context, peak, total = state  # [queries, head size], [queries], [queries]
     for key in tl.range(first, end, spec.block_keys, num_stages=stages):
         k = stream_head(k_head, key, spec.block_keys, not masked, plane, spec)  # [keys, head size]
-        products = pair_products(q, k, spec)  # [queries, keys]
-        place = place_at(query, key, spec)
-        weights, decay, peak, total = softmax_step(products, peak, total, place, masked, plane, spec)
+        scores, place = pair_products(q, k, spec), place_at(query, key, spec)  # [queries, keys]
+        if masked:
+            scores = masked_scores(scores, place, False, plane, spec)
+        peak, shift, decay = raise_peaks(scores, peak, masked, spec)
+        weights = shifted_weights(scores, shift, masked, spec)
+        total = total * decay + tl.sum(weights, 1)
+        if spec.dropout:
+            weights = drop_weights(weights, place, False, plane, spec)
         v = stream_head(v_head, key, spec.block_keys, not masked, plane, spec)
         context = add_weighted(scale_parts(context, decay[:, None]), weights, v, spec)
     return context, peak, total
@@ -144,9 +152,9 @@ def attention_forward(
 ) -> None:
     shared = AttentionArguments(plan, qkv, attention)
     kernel, spec = _attention_forward_kernel, shared.forward
-    if overlapped := overlapped_spec(shared, qkv, context):
+    if in_gluon := forward_spec(shared, qkv, context):
         from fusedlayers.backends.triton.attention.hopper.forward import hopper_attention_forward_kernel
 
-        kernel, spec = hopper_attention_forward_kernel, overlapped
+        kernel, spec = hopper_attention_forward_kernel, in_gluon
     programs = attention.sequences.batch * spec.heads * cdiv(attention.sequences.length, spec.block_queries)
     shared.launch(kernel, spec, programs, (context, stats, shared.live_rows), (shared.rows_in_use,))

@@ -188,35 +188,31 @@ def load_softmax_stats(
 
 
 @triton.jit
-def softmax_step(
-    products: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    place: Place,
-    masked: tl.constexpr,
-    plane: Plane,
-    spec: tl.constexpr,
-) -> tl.tuple:
-    """A tile's weights, the factor by which earlier ones decay, and each query's new peak and total."""
+def raise_peaks(scores: tl.tensor, peak: tl.tensor, masked: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+    """Each query's new peak, the shift of its scores, and the factor by which its earlier weights decay.
+
+    `scores` are `masked_scores` if the tile is `masked`, and otherwise the bare products.
+    """
     if masked:
-        scores = masked_scores(products, place, False, plane, spec)
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        if spec.slack:
-            new_peak = tl.where(new_peak > peak + spec.slack, new_peak, peak)
-        shift = tl.where(new_peak == MINUS_INFINITY, 0.0, new_peak)
-        weights = tl.exp2((scores - shift[:, None]) * LOG2_E)
+        best = tl.max(scores, 1)
     else:
-        best = tl.min(products, 1) if spec.scale < 0 else tl.max(products, 1)
-        new_peak = tl.maximum(peak, best * spec.scale)
-        if spec.slack:
-            new_peak = tl.where(new_peak > peak + spec.slack, new_peak, peak)
-        shift = new_peak
-        weights = tl.exp2(products * (spec.scale * LOG2_E) - (shift * LOG2_E)[:, None])
-    decay = tl.exp2((peak - shift) * LOG2_E)
-    total = total * decay + tl.sum(weights, 1)
-    if spec.dropout:
-        weights = drop_weights(weights, place, False, plane, spec)
-    return weights, decay, new_peak, total
+        best = (tl.min(scores, 1) if spec.scale < 0 else tl.max(scores, 1)) * spec.scale
+    new_peak = tl.maximum(peak, best)
+    if spec.slack:
+        new_peak = tl.where(new_peak - peak > spec.slack, new_peak, peak)
+    shift = tl.where(new_peak == MINUS_INFINITY, 0.0, new_peak) if masked else new_peak
+    return new_peak, shift, tl.exp2((peak - shift) * LOG2_E)
+
+
+@triton.jit
+def shifted_weights(
+    scores: tl.tensor, shift: tl.tensor, masked: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    if masked:
+        exponents = (scores - shift[:, None]) * LOG2_E
+    else:
+        exponents = tl.fma(scores, spec.scale * LOG2_E, (shift * -LOG2_E)[:, None])
+    return tl.exp2(exponents)
 
 
 @triton.jit

@@ -50,7 +50,6 @@ class AttentionSpec(Spec):
     masks_every_tile: bool  # otherwise most tiles take a loop that applies no mask
     partial_rows: int  # tokens for each row of bias partial sums
     slack: int = 0  # how far a score may exceed the running peak before that is raised
-    queries_in_registers: bool = False
 
 
 # Measured on an H100 or H200, by padded head size: forward, forward with dropout, then the backward kernels

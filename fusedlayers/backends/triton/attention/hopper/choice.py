@@ -1,6 +1,6 @@
 """Says which calls the Gluon kernels serve, and with what tiles, without importing Gluon.
 
-They serve the kinds of call for which they beat the Triton kernels on an H200. No choice depends on a size.
+The choices were measured on an H100 or H200, and none depends on a size.
 """
 
 import dataclasses
@@ -16,24 +16,36 @@ from fusedlayers.runtime.planner import Planner, Slot
 # Gluon is experimental, and these kernels order their own memory accesses, which only a GPU can check.
 _CHECKED_VERSIONS = ("3.6.",)
 
-_SLACK = 4  # weights stay below e**4, far inside fp16's range
+_SLACK = 11  # weights stay below e**11, which is just inside fp16's range
 
 # By head size: where every query sees every key, then where padding or a window would waste tall tiles.
-# Each says whether Q stays in registers.
 _FORWARD = {
-    64: ((AttentionTiles(128, 64, 8, 3, 128), True), (AttentionTiles(64, 64, 4, 3, 128), False)),
-    72: ((AttentionTiles(64, 64, 4, 3, 168), True),) * 2,
-    80: ((AttentionTiles(64, 64, 4, 3, 168), True),) * 2,
+    64: (AttentionTiles(128, 64, 8, 3, 128), AttentionTiles(64, 64, 4, 3, 128)),
+    72: (AttentionTiles(64, 64, 4, 3, 168),) * 2,
+    80: (AttentionTiles(64, 64, 4, 3, 168),) * 2,
 }
+_FORWARD_WITH_DROPOUT = AttentionTiles(64, 64, 4, 3, 168)  # for packed heads of 64
 
-# By head size, and then all that the call has of packed rows, a key bias and a window.
-_BACKWARD: dict[tuple[int | str, ...], AttentionTiles] = {
-    (32, "packed"): AttentionTiles(64, 128, 4, 2),
-    (64,): AttentionTiles(64, 128, 4, 2),
-    (64, "key_bias"): AttentionTiles(64, 128, 4, 2),
-    (64, "packed", "window"): AttentionTiles(64, 64, 4, 2, 168),
-    (128,): AttentionTiles(64, 128, 8, 2),
-}
+
+@dataclasses.dataclass(frozen=True)
+class OnePass:
+    """How the one-pass backward spends its registers. The loader gets what is left of 512 for each thread."""
+
+    key_registers: int  # for a thread of `key_gradients.py`
+    query_registers: int  # and of `query_gradients.py`
+    holds_keys: bool  # K stays in registers
+    turn_tiles: int  # of dQ in one turn
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnePassSpec(AttentionSpec):
+    one_pass: OnePass
+
+
+_PLAIN = OnePass(192, 88, True, 4)
+_WIDE = OnePass(192, 88, False, 2)
+_WITH_DROPOUT = OnePass(184, 96, False, 4)
+_BACKWARD = {32: _PLAIN, 64: _PLAIN, 72: _WIDE, 80: _WIDE}
 
 
 def _can_run(plan: Planner, spec: AttentionSpec, heads: list[Heads], context: Slot) -> bool:
@@ -64,7 +76,7 @@ def _with_tiles(spec: AttentionSpec, tiles: AttentionTiles) -> AttentionSpec:
     )
 
 
-def overlapped_spec(shared: AttentionArguments, qkv: Heads, context: Slot) -> AttentionSpec | None:
+def forward_spec(shared: AttentionArguments, qkv: Heads, context: Slot) -> AttentionSpec | None:
     """For `hopper/forward.py`, or None if it does not serve the call.
 
     It rounds differently from the Triton kernel. So without dropout, padding may change only its tiles: a
@@ -77,17 +89,22 @@ def overlapped_spec(shared: AttentionArguments, qkv: Heads, context: Slot) -> At
         spec.dropout and not (spec.packed and spec.head_size == 64)
     ):
         return None
-    tiles, in_registers = _FORWARD[spec.head_size][spec.packed or spec.key_bias or spec.window > 0]
-    return dataclasses.replace(_with_tiles(spec, tiles), slack=_SLACK, queries_in_registers=in_registers)
+    tiles = _FORWARD[spec.head_size][spec.packed or spec.key_bias or spec.window > 0]
+    return dataclasses.replace(
+        _with_tiles(spec, _FORWARD_WITH_DROPOUT if spec.dropout else tiles), slack=_SLACK
+    )
 
 
 def one_pass_spec(
     shared: AttentionArguments, qkv: Heads, grad_qkv: Heads, grad_context: Slot
-) -> AttentionSpec | None:
+) -> OnePassSpec | None:
     """For `hopper/backward.py`, or None if it does not serve the call."""
     spec = shared.by_keys
-    features = (name for name in ("packed", "key_bias", "window") if getattr(spec, name))
-    tiles = _BACKWARD.get((spec.head_size, *features))
-    if tiles is None or spec.dropout or spec.group > 1:
+    if spec.head_size not in _BACKWARD or not _can_run(shared.plan, spec, [qkv, grad_qkv], grad_context):
         return None
-    return _with_tiles(spec, tiles) if _can_run(shared.plan, spec, [qkv, grad_qkv], grad_context) else None
+    is_wide = spec.head_size > 64
+    one_pass = _WITH_DROPOUT if spec.dropout and not is_wide else _BACKWARD[spec.head_size]
+    if spec.window:  # neighbouring tiles of dQ get their shares from different blocks of keys
+        one_pass = dataclasses.replace(one_pass, turn_tiles=1)
+    tiles = AttentionTiles(64, 128, warps=4, stages=3 if is_wide else 4, registers=128)
+    return OnePassSpec(**vars(_with_tiles(spec, tiles)), one_pass=one_pass)

@@ -1,10 +1,11 @@
-"""Attention forward, with each tile's softmax computed while the tensor cores weigh the tile before it."""
+"""Attention forward in Gluon. Each step starts a tile's scores and the weighing of the tile before it."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma_wait
 
+from fusedlayers.backends.triton.attention.hopper.softmax import Softmax, after_dropout, first_tile, next_tile
 from fusedlayers.backends.triton.attention.hopper.tiles import (
     GluonKernel,
     await_fetches,
@@ -26,13 +27,7 @@ from fusedlayers.backends.triton.attention.planes import (
     find_plane,
     spare_rows,
 )
-from fusedlayers.backends.triton.attention.scores import (
-    MINUS_INFINITY,
-    Place,
-    finish_softmax,
-    key_ranges,
-    softmax_step,
-)
+from fusedlayers.backends.triton.attention.scores import Place, finish_softmax, key_ranges
 
 
 @gluon.jit
@@ -52,55 +47,38 @@ def _fetch_step(
 
 
 @gluon.jit
-def _softmax(
-    products: gl.tensor, state: gl.tuple, place: Place, middle: gl.tensor, plane: Plane, spec: gl.constexpr
+def _place(query: gl.tensor, key: gl.tensor, spec: gl.constexpr) -> Place:
+    layout: gl.constexpr = product_layout(spec.block_queries, spec.block_keys, spec.warps)
+    down = gl.arange(0, spec.block_queries, gl.SliceLayout(1, layout))
+    return Place(query, key, down, gl.arange(0, spec.block_keys, gl.SliceLayout(0, layout)))
+
+
+@gluon.jit
+def _sum_over_keys(
+    state: Softmax,
+    slot: gl.tensor,
+    sources: gl.tuple,
+    query: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    masked: gl.constexpr,
+    plane: Plane,
+    spec: gl.constexpr,
 ) -> gl.tuple:
-    peak, total = state
-    if spec.masks_every_tile:
-        step = softmax_step(products, peak, total, place, True, plane, spec)
-    elif place.key < middle:
-        step = softmax_step(products, peak, total, place, False, plane, spec)
-    else:
-        step = softmax_step(products, peak, total, place, True, plane, spec)
-    return step
-
-
-@gluon.constexpr_function
-def _decay_code(count: int) -> str:
-    """PTX for `count` values and then their factors. A thread's first and third are those of its two rows."""
-    products = "".join(f"mul.f32 ${index}, ${index}, ${2 * count + index};" for index in range(count))
-    return f"""{{
-        .reg .pred decays;
-        setp.neu.f32 decays, ${2 * count}, 1.0;
-        setp.neu.or.f32 decays, ${2 * count + 2}, 1.0, decays;
-        vote.sync.any.pred decays, decays, -1;
-        @!decays bra.uni done;
-        {products}
-    done:
-    }}"""
-
-
-@gluon.constexpr_function
-def _decay_constraints(count: int) -> str:
-    return ",".join(["=f"] * count + [str(index) for index in range(count)] + ["f"] * count)
-
-
-@gluon.jit
-def _decayed(context: gl.tuple, decay: gl.tensor) -> gl.tuple:
-    """As `scale_rows`, but a warp whose factors are all 1 skips the work. With `spec.slack`, most are."""
-    parts: gl.tuple = ()
-    for part in gl.static_range(len(context)):
-        parts += (_decayed_part(context[part], decay),)
-    return parts
-
-
-@gluon.jit
-def _decayed_part(part: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    count: gl.constexpr = part.shape[1] // 2
-    factors = gl.convert_layout(decay, gl.SliceLayout(1, part.type.layout), assert_trivial=True)[:, None]
-    return gl.inline_asm_elementwise(
-        _decay_code(count), _decay_constraints(count), [part, factors], gl.float32, False, count
-    )
+    q, rings, heads, last = sources
+    step: gl.constexpr = spec.block_keys
+    for key in range(first, end, step):
+        rounded = state.weights.to(q[0].dtype)  # carried around the loop in 16 bits, they would cost shuffles
+        await_fetches(spec.stages - 2)
+        pending = start_pair_products(q, buffer_at(rings[0], slot), spec)  # [queries, keys]
+        sums = start_weighted(state.context, rounded, buffer_at(rings[1], slot), spec)
+        spent = tl.where(slot == 0, spec.stages - 1, slot - 1)
+        _fetch_step(rings, heads, spent, key + (spec.stages - 1) * step, last, plane, spec)
+        products, place = warpgroup_mma_wait(0, (pending,)), _place(query, key, spec)
+        state = Softmax(await_products(0, sums), state.weights, state.peak, state.totals)
+        state = after_dropout(next_tile(state, products, place, masked, plane, spec), place, plane, spec)
+        slot = tl.where(slot == spec.stages - 1, 0, slot + 1)
+    return state, slot
 
 
 @GluonKernel
@@ -152,10 +130,11 @@ def hopper_attention_forward_kernel(
     first, middle, end = key_ranges(query, plane, spec)
     step: gl.constexpr = spec.block_keys
     last = gl.minimum(plane.length, gl.cdiv(end, step) * step)  # no tile needs the keys from here on
-    q = buffer_at(buffers(1, spec.block_queries, spec.head_parts, q_head), 0)
+    dtype: gl.constexpr = q_matrix.dtype.element_ty
+    q = buffer_at(buffers(1, spec.block_queries, spec.head_parts, dtype), 0)
     rings = (
-        buffers(spec.stages, step, spec.head_parts, k_head),
-        buffers(spec.stages, step, spec.head_parts, v_head),
+        buffers(spec.stages, step, spec.head_parts, dtype),
+        buffers(spec.stages, step, spec.head_parts, dtype),
     )
     fetch(q, q_head, query, plane.length, plane, spec)
     fetch(buffer_at(rings[0], 0), k_head, first, last, plane, spec)
@@ -163,40 +142,26 @@ def hopper_attention_forward_kernel(
     for ahead in gl.static_range(1, spec.stages):
         _fetch_step(rings, (k_head, v_head), ahead, first + ahead * step, last, plane, spec)
 
-    layout: gl.constexpr = product_layout(spec.block_queries, step, spec.warps)
-    down = gl.arange(0, spec.block_queries, gl.SliceLayout(1, layout))
-    across = gl.arange(0, step, gl.SliceLayout(0, layout))
-    peak = gl.full([spec.block_queries], MINUS_INFINITY, gl.float32, gl.SliceLayout(1, layout))
-    total = gl.zeros_like(peak)
     await_fetches(spec.stages - 1)
-    if spec.queries_in_registers:
-        held: gl.tuple = ()
-        for part in gl.static_range(len(q)):
-            held += (q[part].load(gl.DotOperandLayout(0, layout, 2)),)
-        q = held
     products = warpgroup_mma_wait(0, (start_pair_products(q, buffer_at(rings[0], 0), spec),))
-    weights, _, peak, total = _softmax(
-        products, (peak, total), Place(query, first, down, across), middle, plane, spec
-    )
-    rounded = weights.to(q[0].dtype)  # [queries, keys]
-
-    slot, spent = 1, 0
-    for key in range(first + step, end, step):
-        await_fetches(spec.stages - 2)
-        pending = start_pair_products(q, buffer_at(rings[0], slot), spec)
-        sums = start_weighted(context, rounded, buffer_at(rings[1], slot), spec)
-        _fetch_step(rings, (k_head, v_head), spent, key + (spec.stages - 1) * step, last, plane, spec)
-        products = warpgroup_mma_wait(len(sums), (pending,))
-        weights, decay, peak, total = _softmax(
-            products, (peak, total), Place(query, key, down, across), middle, plane, spec
-        )
-        context = _decayed(await_products(0, sums), decay)
-        rounded = weights.to(q[0].dtype)
-        slot, spent = tl.where(slot == spec.stages - 1, 0, slot + 1), slot
+    place = _place(query, first, spec)
+    if spec.masks_every_tile:
+        weights, peak, totals = first_tile(products, place, True, plane, spec)
+    elif first < middle:
+        weights, peak, totals = first_tile(products, place, False, plane, spec)
+    else:
+        weights, peak, totals = first_tile(products, place, True, plane, spec)
+    state = after_dropout(Softmax(context, weights, peak, totals), place, plane, spec)
+    slot, sources = gl.to_tensor(1), (q, rings, (k_head, v_head), last)
+    if not spec.masks_every_tile:
+        state, slot = _sum_over_keys(state, slot, sources, query, first + step, middle, False, plane, spec)
+    middle = gl.maximum(first + step, middle)
+    state, slot = _sum_over_keys(state, slot, sources, query, middle, end, True, plane, spec)
 
     await_fetches(0)
-    sums = start_weighted(context, rounded, buffer_at(rings[1], slot), spec)
-    total = finish_softmax(stats, query + down, peak, total, plane, spec)
+    sums = start_weighted(state.context, state.weights.to(dtype), buffer_at(rings[1], slot), spec)
+    total = gl.convert_layout(gl.sum(state.totals, 1), state.peak.type.layout, assert_trivial=True)
+    total = finish_softmax(stats, query + place.query_offsets, state.peak, total, plane, spec)
     context = scale_rows(await_products(0, sums), keep_scale / total)
     tl.debug_barrier()  # the rows pass through shared memory that another warp's product may still read
     store_rows(out_head, query, plane.length, context, plane, spec)

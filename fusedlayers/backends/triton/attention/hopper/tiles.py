@@ -44,13 +44,11 @@ def _shared_layout(width: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def buffers(count: gl.constexpr, rows: gl.constexpr, widths: gl.constexpr, head: Head) -> gl.tuple:
+def buffers(count: gl.constexpr, rows: gl.constexpr, widths: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
     parts: gl.tuple = ()
     for part in gl.static_range(len(widths)):
         parts += (
-            gl.allocate_shared_memory(
-                head.matrix.dtype.element_ty, [count, rows, widths[part]], _shared_layout(widths[part])
-            ),
+            gl.allocate_shared_memory(dtype, [count, rows, widths[part]], _shared_layout(widths[part])),
         )
     return parts
 
@@ -124,6 +122,16 @@ def store_rows(
         pointers, inside = _pointers_and_bounds(head, part, start, end, tile[part].shape[0], plane, spec)
         rounded = tile[part].to(head.matrix.dtype.element_ty)
         gl.store(pointers, gl.convert_layout(rounded, pointers.type.layout), inside)
+
+
+@gluon.jit
+def in_registers(tile: gl.tuple, spec: gl.constexpr) -> gl.tuple:
+    """As the left operand of `start_pair_products`, which then reads half as much shared memory."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(tile[0].shape[0], 64, spec.warps), 2)
+    parts: gl.tuple = ()
+    for part in gl.static_range(len(tile)):
+        parts += (tile[part].load(layout),)
+    return parts
 
 
 @gluon.jit

@@ -1,11 +1,12 @@
 """Sums a tile of dQ over blocks of keys in a fixed order, so that results repeat bit for bit.
 
-The programs that add to a tile take *turns*, from the last block of keys to the first. A counter for each
-tile says how many have finished. The running sum is fp32, and lies in the order of the threads' registers.
+The blocks that add to a tile take *turns*, from the last block of keys to the first. A turn covers a few
+tiles, and the counter of the first says how many blocks have finished. The running sum is fp32, and lies in
+the order of the threads' registers.
 
-No wait lasts for ever. A program takes its work by drawing a ticket, and later blocks of a plane's keys have
-lower tickets. So it waits only for programs that have already started, and the unfinished program with the
-lowest ticket waits for none. Should a wait still reach 2**24 polls, which take seconds, the kernel traps.
+No wait lasts for ever. A program takes each block by drawing a ticket, and a plane's later blocks have lower
+tickets. So a block waits only for those that a running program has taken, and the unfinished one with the
+lowest ticket waits for none. A `trap` as a safeguard would keep ptxas from using uniform registers.
 """
 
 import triton
@@ -15,24 +16,25 @@ from triton.experimental.gluon import language as gl
 
 from fusedlayers.backends.triton.attention.planes import Plane
 
-_WAIT = gl.constexpr("""{
-    .reg .pred waiting;
-    .reg .b32 polls;
-    mov.b32 polls, 0;
+# A warp group's first thread passes a turn, while its second warp waits.
+_HAND_OVER = gl.constexpr("""{
+    .reg .pred passes, waits;
+    .reg .b32 thread;
+    mov.u32 thread, %tid.x;
+    and.b32 thread, thread, 127;
+    setp.eq.u32 passes, thread, 0;
+    setp.ne.and.s32 passes, $2, 0, passes;
+    @passes red.release.gpu.global.add.s32 [$1], 1;
+    shr.u32 thread, thread, 5;
+    setp.eq.u32 waits, thread, 1;
+    setp.gt.and.s32 waits, $4, 0, waits;
+    mov.b32 $0, 0;
+    @!waits bra.uni done;
 again:
-    ld.acquire.gpu.global.b32 $0, [$1];
-    add.s32 polls, polls, 1;
-    setp.lt.s32 waiting, $0, $2;
-    setp.lt.and.s32 waiting, polls, 0x1000000, waiting;
-    @waiting bra.uni again;
-    setp.lt.s32 waiting, $0, $2;
-    @waiting trap;
-}""")
-_PASS = gl.constexpr("""{
-    .reg .pred first;
-    mov.u32 $0, %tid.x;
-    setp.eq.u32 first, $0, 0;
-    @first red.release.gpu.global.add.s32 [$1], 1;
+    ld.acquire.gpu.global.b32 $0, [$3];
+    setp.lt.s32 waits, $0, $4;
+    @waits bra.uni again;
+done:
 }""")
 
 
@@ -48,33 +50,14 @@ def first_tile(padded_length: tl.tensor, plane: Plane, spec: tl.constexpr) -> tl
 
 
 @gluon.jit
-def draw_work(tickets: gl.tensor, planes: gl.tensor, blocks: gl.tensor, cohort: gl.tensor) -> gl.tuple:
-    """A plane, and a block of its keys.
+def hand_over(held: gl.tensor, owes_turn: gl.tensor, wanted: gl.tensor, turn: gl.tensor) -> None:
+    """Pass the turn at the counter that is `held`, if that is owed, and await `turn` at the `wanted` one.
 
-    The planes of a cohort alternate. That starts a block well after the one that it waits for, yet soon
-    enough to find its plane's queries and sums in the L2 cache.
+    A barrier must lie between this and the additions on either side.
     """
-    ticket = gl.program_id(0)
-    if blocks > 1:
-        ticket = gl.atomic_add(tickets, 1, sem="relaxed")
-    # A shuffle tells the assembler that the ticket is the same in all of a warp's threads.
-    ticket = gl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [ticket], gl.int32, False, 1
+    gl.inline_asm_elementwise(
+        _HAND_OVER, "=&r,l,r,l,r", [held, owes_turn.to(gl.int32), wanted, turn], gl.int32, False, 1
     )
-    first = ticket // (cohort * blocks) * cohort
-    members, rest = gl.minimum(cohort, planes - first), ticket - first * blocks
-    return first + rest % members, blocks - 1 - rest // members
-
-
-@gluon.jit
-def await_turn(counter: gl.tensor, turn: gl.tensor) -> None:
-    gl.inline_asm_elementwise(_WAIT, "=&r,l,r", [counter, turn], gl.int32, False, 1)
-
-
-@gluon.jit
-def pass_turn(counter: gl.tensor) -> None:
-    """A barrier must lie between the program's additions and this."""
-    gl.inline_asm_elementwise(_PASS, "=&r,l", [counter], gl.int32, False, 1)
 
 
 @gluon.jit
