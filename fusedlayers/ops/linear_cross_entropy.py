@@ -24,6 +24,7 @@ from fusedlayers.runtime.planner import Slot
 _BAND = 128  # rows in a tile of the products
 # Each chunk reads and writes the weight's whole fp32 gradient, which costs as much as multiplying 700 rows.
 MAX_CHUNK_ROWS = 22 * _BAND
+_FEW_CLASSES = 2**16  # up to here the logits are small enough for a chunk to be twice as tall
 
 
 class _Kernels(LossKernels, MatmulKernels, Protocol):
@@ -149,7 +150,8 @@ class LinearCrossEntropy(Loss):
 
         order, count = kernels.counted_rows(plan, self.targets)
         total = max(1, math.prod(inputs.labels.shape))  # the first chunk initialises the gradients
-        size = min(MAX_CHUNK_ROWS, math.ceil(total / (2 * _BAND)) * _BAND)
+        most = MAX_CHUNK_ROWS * (2 if self._classes <= _FEW_CLASSES else 1)
+        size = min(most, math.ceil(total / (2 * _BAND)) * _BAND)
         for first in range(0, total, size):
             chunk, x = kernels.gather_chunk(plan, inputs.x, order, count, first, size, compute)
             chunk, grad, x = self._score(chunk, x, head, losses, wanted, upstream)

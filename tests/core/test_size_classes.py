@@ -80,4 +80,4 @@ class SizeClassTest(unittest.TestCase):
             )
 
     def test_large_dense_rows_use_blas(self):
-        self.assertTrue(plan_layer(Rows(16384), 768))
+        self.assertTrue(plan_layer(Rows(32768), 768))

@@ -23,8 +23,8 @@ from fusedlayers.runtime.sizes import example_of
 
 # Up to this many multiply-adds a product takes less GPU time than BLAS takes host time.
 SMALL_PRODUCT = 2**31
-# Up to this many, a layer trains at the host's pace. On Hopper, BLAS saves 2% of the GPU's time.
-MEDIUM_PRODUCT = 2**35
+# Beyond this many, BLAS is up to 2% faster on Hopper, and the GPU is busy enough to hide its host time.
+MEDIUM_PRODUCT = 3 * 2**34
 _GLUON_VERSIONS = (3, 6), (3, 8), (3, 9)
 _TINY_ROWS, _LARGE_WEIGHT = 256, 2**19
 _FEW_ROWS = 2048  # beyond this, a weight's gradient needs its sum split among programs
