@@ -98,7 +98,9 @@ class LinearCrossEntropySuite(OpSuite):
         """Their rows' exponentials would overflow, were they not taken again from the best class."""
         sizes = (3000, 256, 5000) if ON_GPU else (140, 16, 75)
         given = self.arguments(*sizes, dtype, reduction="none")
-        given["linear_bias"].values[:4] = -30, -50, -200, -3000
+        given["linear_bias"].values[:4] = (
+            (-30, -50, -45, -48) if self.clips_logits else (-30, -50, -200, -3000)
+        )
         given["target"][-12:] = np.arange(12) % 6
         self.check(given, dtype)
 
@@ -110,7 +112,7 @@ class LinearCrossEntropySuite(OpSuite):
 
     def test_classes_that_a_bias_rules_out(self):
         given = self.arguments(6, 16, 140, reduction="none") | {"target": np.array([0, 1, 2, 139, 3, 4])}
-        given["linear_bias"].values[60:] = -np.inf
+        given["linear_bias"].values[60 : 139 if self.clips_logits else None] = -np.inf
         with self.served_by():
             found = self.arrays(self.results(self.functional.linear_cross_entropy, given))
         for name, values in self.arrays(self.results(self.formula, given)).items():

@@ -13,6 +13,7 @@ class PaddleOps(PaddleTest):
     no_grad = staticmethod(paddle.no_grad)
     poisoned_buffers = staticmethod(poisoned_buffers)
     weights_out_in = False
+    clips_logits = True  # the stock loss on the CPU, at 64 below the best
     smoothing_and_ignoring = ((0.0, -100), (0.0, 3), (0.2, None))  # Paddle does not do both at once
     soft_label_options = (("soft_label", True),)
 

@@ -14,6 +14,7 @@ class TorchOps(TorchTest):
     no_grad = staticmethod(torch.no_grad)
     poisoned_buffers = staticmethod(poisoned_buffers)
     weights_out_in = True
+    clips_logits = False
     smoothing_and_ignoring = ((0.0, -100), (0.0, 3), (0.2, -100))
     soft_label_options = ()
 
