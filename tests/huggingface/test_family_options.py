@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedlayers import BackendError, trace, use_backend
 from fusedlayers_torch import patch_model, unpatch_model
@@ -196,7 +197,8 @@ class OptionsTest(HuggingFaceTest):
         for block in stock.encoder.block:
             block.layer[1].DenseReluDense.wo.float()
         inputs = tiny_inputs("T5 encoder", stock)
-        with torch.no_grad(), use_backend("triton", "portable"):
+        # The patched model's bias is contiguous, for which a GPU would pick another attention kernel.
+        with torch.no_grad(), use_backend("triton", "portable"), sdpa_kernel(SDPBackend.MATH):
             self.assertTrue(torch.equal(quietly_patched(stock)(**inputs)[0], stock(**inputs)[0]))
 
     def test_an_encoder_decoder_has_its_encoder_fused_and_says_so(self):
