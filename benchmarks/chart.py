@@ -11,8 +11,8 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = {
-        "whole jobs, in wall time": job_report.ratios(results),
-        "one layer or op, in GPU time": report.gpu_ratios(results),
+        f"whole jobs, in wall time, on {report.job_card(results)}": job_report.ratios(results),
+        f"one layer or op, in GPU time, on {results['card']}": report.gpu_ratios(results),
     }
     sizes = [2 + len(ratios) for ratios in groups.values() if ratios]
     if not sizes:
@@ -28,7 +28,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
         axes.invert_yaxis()
         axes.margins(x=0.12, y=0.01)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set_title(title, fontsize=10, loc="left")
+        axes.set_title(title, fontsize=10, loc="right")
     panels[-1].set_xlabel("speed relative to the fastest peer")
-    figure.suptitle(f"{results['card']}, torch {results['torch']}", fontsize=11)
+    figure.suptitle(f"torch {results['torch']}", fontsize=11)
     figure.savefig(path, dpi=130)

@@ -90,7 +90,7 @@ def _cold_table(jobs: dict[str, Variants]) -> str:
 
 
 def _caveats(figures: dict[str, Any]) -> list[str]:
-    found = [f"failed: {figures['error']}"] if "error" in figures else []
+    found = [f"failed: {figures['error'].partition('. ')[0]}"] if "error" in figures else []
     if figures.get("graph_skips"):
         found.append("did not run wholly as CUDA graphs")
     if figures.get("back_ends", ["triton"]) != ["triton"]:

@@ -14,13 +14,24 @@ _TABLES = re.compile(r"(?<=<!-- results -->\n).*?(?=<!-- end of results -->)", r
 
 
 def joined(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """A later run replaces a job or cell with all its variants, so that each ratio comes from one run."""
-    for key in ("card", "torch", "triton"):
-        if len(values := {run[key] for run in runs}) > 1:
+    """A later run replaces a job or cell with all its variants, so that each ratio comes from one run.
+
+    All jobs must come from one card, and all cells from one.
+    """
+    jobs = {name: run for run in runs for name in run.get("models", {})}
+    cells = {cell["cell"]: (cell, run) for run in runs for cell in run["cells"]}
+    found = {
+        "job_card": {report.job_card(run) for run in jobs.values()},
+        "card": {run["card"] for _, run in cells.values()},
+        **{package: {run[package] for run in runs} for package in ("torch", "triton")},
+    }
+    for key, values in found.items():
+        if len(values) > 1:
             raise ValueError(f"the runs differ in their {key}: {' and '.join(sorted(values))}")
     return {key: value for run in runs for key, value in run.items()} | {
-        "models": {name: variants for run in runs for name, variants in run.get("models", {}).items()},
-        "cells": list({cell["cell"]: cell for run in runs for cell in run["cells"]}.values()),
+        **{key: value for key, values in found.items() for value in values},
+        "models": {name: run["models"][name] for name, run in jobs.items()},
+        "cells": [cell for cell, _ in cells.values()],
     }
 
 

@@ -123,6 +123,11 @@ def _expert_table(results: dict[str, Any]) -> list[str]:
     ]
 
 
+def job_card(results: dict[str, Any]) -> str:
+    """Joined results may have their jobs from another card than their cells."""
+    return results.get("job_card", results["card"])
+
+
 def _machine(results: dict[str, Any]) -> list[str]:
     versions = [f"{name} {results[package]}" for package, name in PACKAGES.items() if package in results]
     return [f"{results['card']}, with {', '.join(versions)}."] if "card" in results else []

@@ -138,3 +138,15 @@ class ReportTest(unittest.TestCase):
         second = machine | {"models": {"a": {"fused": {}}}}
         self.assertEqual(publish.joined([first, second])["models"], {"a": {"fused": {}}, "b": {"fused": {}}})
         self.assertRaisesRegex(ValueError, "card", publish.joined, [first, second | {"card": "H100"}])
+
+    def test_jobs_and_cells_may_come_from_two_cards(self):
+        first = {
+            "card": "H200",
+            "torch": "2.11",
+            "triton": "3.6",
+            "models": {"a": {}},
+            "cells": [{"cell": "c"}],
+        }
+        both = publish.joined([first, first | {"card": "H100", "cells": []}])
+        self.assertEqual((both["job_card"], both["card"]), ("H100", "H200"))
+        self.assertEqual(publish.joined([both]), both)
