@@ -30,7 +30,7 @@ from benchmarks.workloads import DTYPE, EXPERT, EXPERT_SHAPES, HAS_EXPERT, SHAPE
 from fusedlayers_torch import patch_model
 
 FP8, SIXTEEN_BIT, TORCHAO = "FP8", "16-bit", "torchao"
-PEERS = {TORCHAO: with_torchao, EXPERT: expert}
+PEERS: dict[str, Callable[..., Callable[[Tensor], Tensor]]] = {TORCHAO: with_torchao, EXPERT: expert}
 VARIANTS = (FP8, SIXTEEN_BIT, *PEERS)
 JOB = next(job for job in JOBS if job.label == "BERT-base")
 
