@@ -23,8 +23,8 @@ from fusedlayers.runtime.planner import Slot
 
 _BAND = 128  # rows in a tile of the products
 # Each chunk reads and writes the weight's whole fp32 gradient, which costs as much as multiplying 700 rows.
-MAX_CHUNK_ROWS = 22 * _BAND
-_FEW_CLASSES = 2**16  # up to here the logits are small enough for a chunk to be twice as tall
+MAX_CHUNK_ROWS = 44 * _BAND
+_MANY_CLASSES = 2**16  # beyond this a chunk is half as tall, to bound its memory
 
 
 class _Kernels(LossKernels, MatmulKernels, Protocol):
@@ -150,7 +150,7 @@ class LinearCrossEntropy(Loss):
 
         order, count = kernels.counted_rows(plan, self.targets)
         total = max(1, math.prod(inputs.labels.shape))  # the first chunk initialises the gradients
-        most = MAX_CHUNK_ROWS * (2 if self._classes <= _FEW_CLASSES else 1)
+        most = MAX_CHUNK_ROWS // (2 if self._classes > _MANY_CLASSES else 1)
         size = min(most, math.ceil(total / (2 * _BAND)) * _BAND)
         for first in range(0, total, size):
             chunk, x = kernels.gather_chunk(plan, inputs.x, order, count, first, size, compute)

@@ -30,9 +30,7 @@ class Exponentials(NamedTuple):
     labels: Slot  # [rows], int32
     classes: int
     out: Slot
-    summaries: (
-        Slot  # [2, tiles across, rows]: each tile's largest `product + bias`, and the sum of its results
-    )
+    summaries: Slot  # [2, tiles across, rows]: a tile's largest `product + bias`, and its results' sum
 
 
 class Epilogue(NamedTuple):

@@ -4,12 +4,9 @@ One warp streams operands into a ring in shared memory. Two warp groups take til
 the tensor cores, the other runs its epilogue. Triton's interpreter cannot run this.
 """
 
-from typing import Any
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -20,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.fp8.scales import bound_factor, load_scales, rescale
-from fusedlayers.backends.triton.launch import Kernel
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel, new_barriers
 from fusedlayers.backends.triton.matmul.epilogue import (
     exponentiate,
     finish_tile,
@@ -29,28 +26,10 @@ from fusedlayers.backends.triton.matmul.epilogue import (
 )
 from fusedlayers.backends.triton.matmul.product import column_slices, tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
-from fusedlayers.runtime.host import FP8
 
 # Renamed after Triton 3.6.
 _load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 _store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-
-
-class _GluonKernel(Kernel):
-    make_jit, make_source = staticmethod(gluon.jit), GluonASTSource
-
-    def descriptor_type(self, dtype: str, block: list[int]) -> str:
-        element = gl.float8e4nv if dtype == FP8 else getattr(gl, dtype)
-        layout: Any = gl.NVMMASharedLayout.get_default_for(block, element)
-        return f"{super().descriptor_type(dtype, block)[:-1]},{layout!r}>"
-
-
-@gluon.jit
-def _barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
-        mbarrier.init(barriers.index(index), count=1)
-    return barriers
 
 
 @gluon.jit
@@ -233,7 +212,7 @@ def _compute_tiles(
     tma.store_wait(0)
 
 
-@_GluonKernel
+@GluonKernel
 def hopper_product_kernel(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
@@ -259,10 +238,10 @@ def hopper_product_kernel(
     ring = (
         _buffers(spec.stages, x),
         _buffers(spec.stages, weight),
-        _barriers(spec.stages),
-        _barriers(spec.stages),
+        new_barriers(spec.stages, 1),
+        new_barriers(spec.stages, 1),
     )
-    turns, prefetched = _barriers(2), _barriers(2)
+    turns, prefetched = new_barriers(2, 1), new_barriers(2, 1)
     buffers: gl.constexpr = spec.slices if side_in is None and side_out is None else spec.slices + 2
     first_staging, second_staging = _buffers(buffers, out), _buffers(buffers, out)
     rows = live_rows(total_rows, live)

@@ -20,9 +20,10 @@ from fusedlayers.backends.triton.attention.hopper.loading import load_blocks
 from fusedlayers.backends.triton.attention.hopper.preparation import prepare_queries_kernel
 from fusedlayers.backends.triton.attention.hopper.query_gradients import sum_query_gradients
 from fusedlayers.backends.triton.attention.hopper.rings import COPIERS, close_ring, open_ring
-from fusedlayers.backends.triton.attention.hopper.tiles import GluonKernel, buffers
+from fusedlayers.backends.triton.attention.hopper.tiles import buffers
 from fusedlayers.backends.triton.attention.hopper.work import SLAB, Call, Shared
 from fusedlayers.backends.triton.attention.spec import AttentionArguments
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel
 from fusedlayers.backends.triton.launch import cdiv
 from fusedlayers.runtime.planner import Slot
 from fusedlayers.runtime.sizes import larger, smaller

@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgro
 
 from fusedlayers.backends.triton.attention.hopper.softmax import Softmax, after_dropout, first_tile, next_tile
 from fusedlayers.backends.triton.attention.hopper.tiles import (
-    GluonKernel,
     await_fetches,
     await_products,
     buffer_at,
@@ -28,6 +27,7 @@ from fusedlayers.backends.triton.attention.planes import (
     spare_rows,
 )
 from fusedlayers.backends.triton.attention.scores import Place, finish_softmax, key_ranges
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel
 
 
 @gluon.jit
@@ -48,7 +48,7 @@ def _fetch_step(
 
 @gluon.jit
 def _place(query: gl.tensor, key: gl.tensor, spec: gl.constexpr) -> Place:
-    layout: gl.constexpr = product_layout(spec.block_queries, spec.block_keys, spec.warps)
+    layout: gl.constexpr = product_layout(spec.block_keys, spec.warps)
     down = gl.arange(0, spec.block_queries, gl.SliceLayout(1, layout))
     return Place(query, key, down, gl.arange(0, spec.block_keys, gl.SliceLayout(0, layout)))
 
@@ -75,7 +75,7 @@ def _sum_over_keys(
         spent = tl.where(slot == 0, spec.stages - 1, slot - 1)
         _fetch_step(rings, heads, spent, key + (spec.stages - 1) * step, last, plane, spec)
         products, place = warpgroup_mma_wait(0, (pending,)), _place(query, key, spec)
-        state = Softmax(await_products(0, sums), state.weights, state.peak, state.totals)
+        state = Softmax(await_products(sums), state.weights, state.peak, state.totals)
         state = after_dropout(next_tile(state, products, place, masked, plane, spec), place, plane, spec)
         slot = tl.where(slot == spec.stages - 1, 0, slot + 1)
     return state, slot
@@ -162,6 +162,6 @@ def hopper_attention_forward_kernel(
     sums = start_weighted(state.context, state.weights.to(dtype), buffer_at(rings[1], slot), spec)
     total = gl.convert_layout(gl.sum(state.totals, 1), state.peak.type.layout, assert_trivial=True)
     total = finish_softmax(stats, query + place.query_offsets, state.peak, total, plane, spec)
-    context = scale_rows(await_products(0, sums), keep_scale / total)
+    context = scale_rows(await_products(sums), keep_scale / total)
     tl.debug_barrier()  # the rows pass through shared memory that another warp's product may still read
     store_rows(out_head, query, plane.length, context, plane, spec)

@@ -131,7 +131,7 @@ def _sum_over_queries(
         slot, reading = await_filled(shared.queries, reading)
         grad_k, grad_v, grad_scores = _start_tile(grads, resident, shared, slot, query, key, plane, spec)
         written, writing = _store_scores(shared, slab, grad_scores, writing)
-        grads = await_products(0, grad_k), await_products(0, grad_v)
+        grads = await_products(grad_k), await_products(grad_v)
         fence_async_shared()  # before that wait, it crashes ptxas
         fill(shared.scores, written)
         mbarrier.arrive(shared.queries.freed.index(slot))
@@ -149,7 +149,7 @@ def _skip_queries(
 ) -> gl.tuple:
     """For a slab that lies past the last visible key."""
     reading, writing = positions
-    layout: gl.constexpr = product_layout(SLAB, spec.block_queries, spec.warps)
+    layout: gl.constexpr = product_layout(spec.block_queries, spec.warps)
     first, end = query_range(block_key, plane, spec)
     for _step in range(spec.group * gl.cdiv(end - first, spec.block_queries)):
         slot, reading = await_filled(shared.queries, reading)

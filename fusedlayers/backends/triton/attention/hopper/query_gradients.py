@@ -65,7 +65,7 @@ def _add_shares(
         if (tile - first_of_block) % spec.one_pass.turn_tiles == 0:
             hand_over(counters + held, owes_turn, counters + tile, turn)
             held = tile
-        share = await_products(0, share)
+        share = await_products(share)
         free(shared.scores, slot)
         running, owes_turn = running_sums + tile.to(gl.int64) * (step * spec.block_head), key > first_key
         if owes_turn:

@@ -10,6 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from fusedlayers.backends.triton.gluon_kernels import new_barriers
+
 COPIERS = gl.constexpr(128)  # the threads of a warp group, each of which reports its own copies
 
 
@@ -21,16 +23,8 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def _barriers(slots: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(slots):
-        mbarrier.init(barriers.index(slot), count=arrivals)
-    return barriers
-
-
-@gluon.jit
 def open_ring(slots: gl.constexpr, writers: gl.constexpr, readers: gl.constexpr) -> Ring:
-    return Ring(_barriers(slots, writers), _barriers(slots, readers))
+    return Ring(new_barriers(slots, writers), new_barriers(slots, readers))
 
 
 @gluon.jit

@@ -7,7 +7,6 @@ past a sequence's end must read as zeros and not as the next sequence's.
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     warpgroup_mma,
@@ -15,21 +14,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fusedlayers.backends.triton.attention.planes import Head, Plane, part_size
-from fusedlayers.backends.triton.launch import Kernel
 
 # Renamed after Triton 3.6.
 copy_to_shared = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
 
-class GluonKernel(Kernel):
-    make_jit, make_source = staticmethod(gluon.jit), GluonASTSource
-
-
 @gluon.constexpr_function
-def product_layout(rows: int, columns: int, warps: int) -> gl.NVMMADistributedLayout:
-    """Each warp holds 16 rows. Warp groups that would get none share the columns instead."""
-    down = min(warps, rows // 16)
-    return gl.NVMMADistributedLayout([3, 0], [down, warps // down], [16, columns * down // warps, 16])
+def product_layout(columns: int, warps: int) -> gl.NVMMADistributedLayout:
+    """Each warp holds 16 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
@@ -71,7 +64,7 @@ def zero_tile(rows: gl.constexpr, spec: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _zeros(rows: gl.constexpr, columns: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
-    return gl.full([rows, columns], 0.0, gl.float32, product_layout(rows, columns, spec.warps))
+    return gl.full([rows, columns], 0.0, gl.float32, product_layout(columns, spec.warps))
 
 
 @gluon.jit
@@ -127,7 +120,7 @@ def store_rows(
 @gluon.jit
 def in_registers(tile: gl.tuple, spec: gl.constexpr) -> gl.tuple:
     """As the left operand of `start_pair_products`, which then reads half as much shared memory."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(tile[0].shape[0], 64, spec.warps), 2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(64, spec.warps), 2)
     parts: gl.tuple = ()
     for part in gl.static_range(len(tile)):
         parts += (tile[part].load(layout),)
@@ -148,7 +141,7 @@ def start_weighted(total: gl.tuple, weights: gl.tensor, tile: gl.tuple, spec: gl
     """`total + weights @ tile`, as one product for each part. `weights` are in registers."""
     sums: gl.tuple = ()
     for part in gl.static_range(len(tile)):
-        operand = _as_operand(weights, product_layout(weights.shape[0], tile[part].shape[1], spec.warps))
+        operand = _as_operand(weights, product_layout(tile[part].shape[1], spec.warps))
         sums += (warpgroup_mma(operand, tile[part], total[part], is_async=True),)
     return sums
 
@@ -159,9 +152,8 @@ def _as_operand(tile: gl.tensor, result_layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def await_products(pending: gl.constexpr, results: gl.tuple) -> gl.tuple:
-    """Wait for all but the last `pending` products."""
-    finished = warpgroup_mma_wait(pending, results)
+def await_products(results: gl.tuple) -> gl.tuple:
+    finished = warpgroup_mma_wait(0, results)
     if len(results) == 1:
         finished = (finished,)
     return finished
