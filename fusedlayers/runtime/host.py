@@ -15,7 +15,7 @@ Splitter = Callable[[Tensor], Iterable[Tensor]]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 FP8 = "float8_e4m3fn"  # only of buffers inside a plan
-ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8: 1, "int32": 4, "int64": 8, "bool": 1}
+ITEM_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, FP8: 1, "int8": 1, "int32": 4, "int64": 8, "bool": 1}
 
 
 class Chip(NamedTuple):

@@ -48,10 +48,9 @@ def print_compiled_kernels():
     from fusedlayers.backends.triton import launch
 
     plan, qkv, attention, context = attention_call()
-    stats = plan.empty((4, 304), "float32")
     with mock.patch("fusedlayers.backends.triton.attention.hopper.choice._CHECKED_VERSIONS", ("",)):
-        kernels.attention_forward(plan, qkv, attention, context, stats)
-        kernels.attention_backward(plan, qkv, attention, context, stats, context, qkv, True)
+        attended = kernels.attention_forward(plan, qkv, attention, context, True)
+        kernels.attention_backward(plan, qkv, attention, attended, context, qkv, True)
     with mock.patch.object(launch, "compiled_step", lambda kernel, *_: print(kernel.name)):
         for step in plan.steps:
             step.load()

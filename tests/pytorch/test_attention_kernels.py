@@ -8,13 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fusedlayers.backends.protocols.attention import (
-    Attention,
-    Columns,
-    Heads,
-    Sequences,
-    softmax_stats_shape,
-)
+from fusedlayers.backends.protocols.attention import Attention, Columns, Heads, Sequences
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
 from fusedlayers.backends.triton import backend as kernels
 from fusedlayers.backends.triton.launch import Kernel
@@ -61,6 +55,7 @@ class Case(NamedTuple):
     mask: bool = False
     rotary: bool = False
     dropout: float = 0.0
+    common: float = 0.0  # the standard deviation of a vector that is added to each token's keys and values
 
     @property
     def scale(self):
@@ -88,20 +83,21 @@ def forward_and_backward(plan, case, sequences, matrices, grad_context, key_mask
     dropout = Dropout(case.dropout, seed, 5) if case.dropout else NO_DROPOUT
     attention = Attention(sequences, layout, case.causal, dropout, mask, key_bias)
     context = plan.empty(grad_context.shape, grad_context.dtype)
-    stats = plan.empty(softmax_stats_shape(sequences, layout, case.key_mask or case.mask), plan.float32)
     grads = [plan.empty(matrix.shape, matrix.dtype) for matrix in matrices]
     grad_qkv = heads_of(case, grads)
 
     if case.rotary:
         kernels.rotate(plan, qkv, layout, cos, sin, sequences)
-    kernels.attention_forward(plan, qkv, attention, context, stats)
+    attended = kernels.attention_forward(plan, qkv, attention, context, True)
     expectations, partials = kernels.attention_backward(
-        plan, qkv, attention, context, stats, grad_context, grad_qkv, not case.rotary
+        plan, qkv, attention, attended, grad_context, grad_qkv, not case.rotary
     )
     if case.rotary:
         partials = kernels.rotate(plan, grad_qkv, layout, cos, sin, sequences, True, True)
     grad_masks = [
-        kernels.mask_gradient(plan, qkv, attention, stats, grad_context, expectations, slot.shape, slot.dtype)
+        kernels.mask_gradient(
+            plan, qkv, attention, attended.stats, grad_context, expectations, slot.shape, slot.dtype
+        )
         if slot and not case.packed
         else None
         for slot in (key_mask, mask)
@@ -118,7 +114,7 @@ def kept_weights(case, seed, site):
         sequences = Sequences(batch, length, Rows(batch * length))
         attention = Attention(sequences, probe.layout, False, Dropout(case.dropout, seed, site))
         context = plan.empty((batch, length, heads, size), qkv.dtype)
-        kernels.attention_forward(plan, heads_of(probe, [qkv]), attention, context, None)
+        kernels.attention_forward(plan, heads_of(probe, [qkv]), attention, context, False)
         return [context]
 
     kept = []
@@ -139,6 +135,7 @@ class Problem:
         if case.packed:
             self.real[0, 3::7] = self.real[1] = self.real[2, 9:] = False
         self.qkv = random_tensor(batch, length, sum(case.widths), dtype=dtype)
+        self.qkv[..., case.widths[0] :] += case.common * random_tensor(sum(case.widths[1:]), dtype=dtype, seed=2)
         self.grad = random_tensor(batch, length, case.widths[0], dtype=dtype, seed=3) * self.real[..., None]
         self.key_mask = self.mask = self.cos = self.sin = None
         if case.key_mask:
@@ -258,6 +255,8 @@ CASES = {
     "live_rows": Case(batch=3, packed=True, total=210, live=128, head_size=64),
     "head_in_two_parts": Case(batch=1, head_size=80, dropout=0.2, key_mask=True, mask=True),
     "packed_head_in_two_parts": Case(batch=3, packed=True, total=210, separate=True, head_size=40),
+    "alike_tokens": Case(head_size=64, common=8.0),
+    "packed_alike_tokens": Case(batch=3, packed=True, head_size=80, common=8.0),
     "live_rows_rotary": Case(batch=3, packed=True, total=210, live=128, rotary=True),
 }
 
@@ -279,6 +278,8 @@ LONG_CASES = {
     "window": LONG._replace(window=65),
     "window_under_a_key_mask": LONG._replace(window=5, key_mask=True, left_padding=150),
     "packed_window": LONG_PACKED._replace(window=100, rotary=True, separate=True, total=420),
+    "alike_tokens": LONG._replace(common=8.0),
+    "causal_alike_tokens": LONG._replace(common=8.0, causal=True),
     "causal_groups": LONG._replace(query_heads=4, causal=True, dropout=0.1),
     # More blocks of keys than multiprocessors, so that each program takes several.
     "many_heads": LONG_PACKED._replace(query_heads=60, key_heads=60, key_mask=True),

@@ -70,7 +70,7 @@ def attention_mask(seed, rate, batch, heads, length):
         attention = Attention(
             sequences, HeadLayout(heads, heads, 64, 0.125), False, Dropout(rate, slots[1], 1)
         )
-        KERNELS.attention_forward(plan, qkv, attention, context, None)
+        KERNELS.attention_forward(plan, qkv, attention, context, False)
         return [context]
 
     columns = []

@@ -55,14 +55,17 @@ class Attention(NamedTuple):
     key_bias: KeyBias | None = None
 
 
+class Attended(NamedTuple):
+    """What forward leaves for backward."""
+
+    context: Slot
+    stats: Slot  # fp32: a row for each head of each sequence, or three under a mask
+    remainders: Slot | None  # int8: what rounding the context to 16 bits lost
+
+
 def key_bias_shape(sequences: Sequences) -> tuple[int, int]:
     """Rows are padded with -inf to whole tiles, so that loading one needs no bounds."""
     return sequences.batch, (sequences.length + KEY_TILE - 1) // KEY_TILE * KEY_TILE
-
-
-def softmax_stats_shape(sequences: Sequences, layout: HeadLayout, masked: bool) -> tuple[int, int]:
-    """A row for each head of each sequence, or three under a mask, padded for wide loads."""
-    return sequences.batch * layout.query_heads * (3 if masked else 1), (sequences.length + 15) // 16 * 16
 
 
 class AttentionKernels(Protocol):
@@ -70,17 +73,16 @@ class AttentionKernels(Protocol):
         """`only_mask` says that nothing else hides a key, so one far below the best can be skipped."""
 
     def attention_forward(
-        self, plan: Planner, qkv: Heads, attention: Attention, context: Slot, stats: Slot | None
-    ) -> None:
-        """Fill `context` [rows, query heads * head size], and `stats` if it is given."""
+        self, plan: Planner, qkv: Heads, attention: Attention, context: Slot, keep: bool
+    ) -> Attended | None:
+        """Fill `context` [rows, query heads * head size]. Returns None unless it is to `keep` for backward."""
 
     def attention_backward(
         self,
         plan: Planner,
         qkv: Heads,
         attention: Attention,
-        context: Slot,
-        stats: Slot,
+        attended: Attended,
         grad_context: Slot,
         grad_qkv: Heads,
         want_partials: bool,

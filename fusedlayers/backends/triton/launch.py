@@ -29,6 +29,7 @@ _TRITON_TYPES = {
     "float16": "fp16",
     "bfloat16": "bf16",
     FP8: "fp8e4nv",
+    "int8": "i8",
     "int32": "i32",
     "int64": "i64",
     "bool": "u8",

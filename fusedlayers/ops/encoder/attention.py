@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from fusedlayers.backends.protocols.attention import (
-    Attention,
-    Columns,
-    Heads,
-    KeyBias,
-    Sequences,
-    softmax_stats_shape,
-)
+from fusedlayers.backends.protocols.attention import Attention, Columns, Heads, KeyBias, Sequences
 from fusedlayers.backends.protocols.fp8 import Fp8Rows
 from fusedlayers.encoder.description import AttentionBlock
 from fusedlayers.ops.encoder.block import InnerGrads, PlannedBlock
@@ -28,7 +21,7 @@ def own_input(name: str, block_index: int) -> str:
 
 class PlannedAttention(PlannedBlock):
     block: AttentionBlock
-    softmax_stats: Any
+    attended: Any
 
     def _heads(self, matrix: Slot) -> Heads:
         layout = self.block.heads
@@ -75,11 +68,9 @@ class PlannedAttention(PlannedBlock):
         mask = context.inputs.get("mask") or context.inputs.get(own_input(BIAS, self.index))
         key_bias = self._key_bias(mask)
         self.attention = Attention(sequences, layout, context.causal, self.inner_dropout, mask, key_bias)
-        self.attended = plan.empty((context.rows.total, layout.query_heads * layout.head_size), dtype)
-        stats_shape = softmax_stats_shape(sequences, layout, bool(key_bias or mask))
-        self.softmax_stats = plan.empty(stats_shape, plan.float32) if keep else None
-        kernels.attention_forward(plan, self.qkv, self.attention, self.attended, self.softmax_stats)
-        return self.attended
+        out = plan.empty((context.rows.total, layout.query_heads * layout.head_size), dtype)
+        self.attended = kernels.attention_forward(plan, self.qkv, self.attention, out, keep)
+        return out
 
     def inner_backward(self, grad_branch: Slot) -> InnerGrads:
         context, kernels, plan = self.context, self.context.kernels, self.context.plan
@@ -91,7 +82,6 @@ class PlannedAttention(PlannedBlock):
             self.qkv,
             self.attention,
             self.attended,
-            self.softmax_stats,
             grad_attended,
             self._heads(grad_qkv),
             want_partials and not (self.tables or self.head_norms),
@@ -111,9 +101,9 @@ class PlannedAttention(PlannedBlock):
                     plan,
                     self.qkv,
                     self.attention,
-                    self.softmax_stats,
+                    self.attended.stats,
                     grad_attended,
                     expectations,
                     *mask[1:3],
                 )
-        return InnerGrads(grad_qkv, partials, self.attended)
+        return InnerGrads(grad_qkv, partials, self.attended.context)

@@ -7,7 +7,7 @@ nothing is summed with atomics, so results repeat bit for bit.
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.protocols.attention import Attention, Heads
+from fusedlayers.backends.protocols.attention import Attended, Attention, Heads
 from fusedlayers.backends.triton.attention.hopper.choice import one_pass_spec
 from fusedlayers.backends.triton.attention.partials import (
     KEY,
@@ -21,7 +21,6 @@ from fusedlayers.backends.triton.attention.parts import (
     add_weighted,
     keep_rows,
     pair_products,
-    row_products,
     scale_parts,
     zero_parts,
 )
@@ -36,6 +35,7 @@ from fusedlayers.backends.triton.attention.planes import (
     store_head,
     stream_head,
 )
+from fusedlayers.backends.triton.attention.remainders import expected_gradients
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
     drop_weights,
@@ -104,6 +104,7 @@ def _sum_over_keys(
 @Kernel
 def _attention_backward_queries_kernel(
     context: tl.tensor,
+    remainders: tl.tensor,
     grad_context: tl.tensor,
     stats: tl.tensor,
     expectations: tl.tensor,
@@ -163,9 +164,8 @@ def _attention_backward_queries_kernel(
     )
     q = load_head(q_head, query, spec.block_queries, plane, spec)
     grad = load_head(context_head(grad_context, plane, spec), query, spec.block_queries, plane, spec)
-    out = load_head(context_head(context, plane, spec), query, spec.block_queries, plane, spec)
-    # The softmax-weighted mean of each query's weight gradients, which the keys' kernel needs too.
-    expected = row_products(out, grad) / tl.maximum(keep_scale, 1.0)
+    # The keys' kernel needs these too.
+    expected = expected_gradients(context, remainders, grad, query, plane, spec) / tl.maximum(keep_scale, 1.0)
     store_statistic(expectations, index, query + tl.arange(0, spec.block_queries), expected, plane)
 
     resident = (q, grad, load_softmax_stats(stats, query, False, False, plane, spec), expected)
@@ -355,15 +355,14 @@ def attention_backward(
     plan: Planner,
     qkv: Heads,
     attention: Attention,
-    context: Slot,
-    stats: Slot,
+    attended: Attended,
     grad_context: Slot,
     grad_qkv: Heads,
     want_partials: bool,
 ) -> tuple[Slot, Slot | None]:
     shared = AttentionArguments(plan, qkv, attention, grad_qkv)
     batch, length, layout = attention.sequences.batch, attention.sequences.length, attention.layout
-    scalars = (shared.rows_in_use,)
+    (context, stats, remainders), scalars = attended, (shared.rows_in_use,)
     by_queries, by_keys = shared.by_queries, shared.by_keys
     expectations = plan.empty((batch * layout.query_heads, stats.shape[1]), plan.float32)
     one_pass = one_pass_spec(shared, qkv, grad_qkv, grad_context)
@@ -375,13 +374,12 @@ def attention_backward(
         from fusedlayers.backends.triton.attention.hopper.backward import launch_one_pass
 
         written = (*matrices(grad_qkv), partials)
-        launch_one_pass(
-            shared, one_pass, attention.sequences, context, stats, grad_context, expectations, written
-        )
+        launch_one_pass(shared, one_pass, attention.sequences, attended, grad_context, expectations, written)
         return expectations, partials
     common = (grad_context, stats, expectations, *matrices(grad_qkv), partials, shared.live_rows)
     programs = batch * layout.query_heads * cdiv(length, by_queries.block_queries)
-    shared.launch(_attention_backward_queries_kernel, by_queries, programs, (context, *common), scalars)
+    tensors = (context, remainders, *common)
+    shared.launch(_attention_backward_queries_kernel, by_queries, programs, tensors, scalars)
     programs = batch * layout.key_heads * cdiv(length, by_keys.block_keys)
     shared.launch(_attention_backward_keys_kernel, by_keys, programs, common, scalars)
     return expectations, partials

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedlayers.backends.protocols.attention import Attention, Heads
+from fusedlayers.backends.protocols.attention import Attended, Attention, Heads
 from fusedlayers.backends.triton.attention.hopper.choice import forward_spec
 from fusedlayers.backends.triton.attention.parts import add_weighted, pair_products, scale_parts, zero_parts
 from fusedlayers.backends.triton.attention.planes import (
@@ -17,6 +17,7 @@ from fusedlayers.backends.triton.attention.planes import (
     store_head,
     stream_head,
 )
+from fusedlayers.backends.triton.attention.remainders import remainders_of
 from fusedlayers.backends.triton.attention.scores import (
     MINUS_INFINITY,
     drop_weights,
@@ -66,6 +67,7 @@ def _attend(
 def _attention_forward_kernel(
     out: tl.tensor,
     stats: tl.tensor,
+    remainders: tl.tensor,
     live: tl.tensor,
     q_matrix: tl.tensor,
     k_matrix: tl.tensor,
@@ -144,12 +146,24 @@ def _attention_forward_kernel(
     )
 
     total = finish_softmax(stats, query + tl.arange(0, spec.block_queries), peak, total, plane, spec)
-    store_head(out_head, query, scale_parts(context, (keep_scale / total)[:, None]), plane, spec)
+    context = scale_parts(context, (keep_scale / total)[:, None])
+    store_head(out_head, query, context, plane, spec)
+    if remainders is not None:
+        lost = remainders_of(context, out.dtype.element_ty)
+        store_head(context_head(remainders, plane, spec), query, lost, plane, spec)
+
+
+def _for_backward(plan: Planner, attention: Attention, context: Slot) -> Attended:
+    sequences, is_masked = attention.sequences, attention.mask or attention.key_bias
+    rows = sequences.batch * attention.layout.query_heads * (3 if is_masked else 1)
+    stats = plan.empty((rows, cdiv(sequences.length, 16) * 16), plan.float32)  # padded for wide loads
+    is_rounded = context.dtype != plan.float32
+    return Attended(context, stats, plan.empty(context.shape, plan.dtypes["int8"]) if is_rounded else None)
 
 
 def attention_forward(
-    plan: Planner, qkv: Heads, attention: Attention, context: Slot, stats: Slot | None
-) -> None:
+    plan: Planner, qkv: Heads, attention: Attention, context: Slot, keep: bool
+) -> Attended | None:
     shared = AttentionArguments(plan, qkv, attention)
     kernel, spec = _attention_forward_kernel, shared.forward
     if in_gluon := forward_spec(shared, qkv, context):
@@ -157,4 +171,7 @@ def attention_forward(
 
         kernel, spec = hopper_attention_forward_kernel, in_gluon
     programs = attention.sequences.batch * spec.heads * cdiv(attention.sequences.length, spec.block_queries)
-    shared.launch(kernel, spec, programs, (context, stats, shared.live_rows), (shared.rows_in_use,))
+    attended = _for_backward(plan, attention, context) if keep else None
+    written = attended or (context, None, None)
+    shared.launch(kernel, spec, programs, (*written, shared.live_rows), (shared.rows_in_use,))
+    return attended

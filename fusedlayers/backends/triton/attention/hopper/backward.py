@@ -13,7 +13,7 @@ import dataclasses
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fusedlayers.backends.protocols.attention import Sequences
+from fusedlayers.backends.protocols.attention import Attended, Sequences
 from fusedlayers.backends.triton.attention.hopper.choice import OnePassSpec
 from fusedlayers.backends.triton.attention.hopper.key_gradients import sum_key_gradients
 from fusedlayers.backends.triton.attention.hopper.loading import load_blocks
@@ -108,8 +108,7 @@ def launch_one_pass(
     shared: AttentionArguments,
     spec: OnePassSpec,
     sequences: Sequences,
-    context: Slot,
-    stats: Slot,
+    attended: Attended,
     grad_context: Slot,
     expectations: Slot,
     written: tuple[Slot | None, ...],
@@ -126,7 +125,15 @@ def launch_one_pass(
         prepare_queries_kernel,
         dataclasses.replace(spec, warps=4, stages=1, registers=0),
         spec.heads * query_blocks,
-        (context, grad_context, expectations, counters, *written, shared.live_rows),
+        (
+            attended.context,
+            attended.remainders,
+            grad_context,
+            expectations,
+            counters,
+            *written,
+            shared.live_rows,
+        ),
         (shared.rows_in_use,),
     )
     shared.launch(
@@ -135,6 +142,6 @@ def launch_one_pass(
         smaller(
             batch * (spec.heads // spec.group) * cdiv(length, spec.block_keys), plan.chip.multiprocessors
         ),
-        (grad_context, stats, expectations, counters, running_sums, *written),
+        (grad_context, attended.stats, expectations, counters, running_sums, *written),
         (larger(1, cohort_tokens // larger(1, length)),),
     )

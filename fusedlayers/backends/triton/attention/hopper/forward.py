@@ -26,6 +26,7 @@ from fusedlayers.backends.triton.attention.planes import (
     find_plane,
     spare_rows,
 )
+from fusedlayers.backends.triton.attention.remainders import remainders_of
 from fusedlayers.backends.triton.attention.scores import Place, finish_softmax, key_ranges
 from fusedlayers.backends.triton.gluon_kernels import GluonKernel
 
@@ -85,6 +86,7 @@ def _sum_over_keys(
 def hopper_attention_forward_kernel(
     out: gl.tensor,
     stats: gl.tensor,
+    remainders: gl.tensor,
     live: gl.tensor,
     q_matrix: gl.tensor,
     k_matrix: gl.tensor,
@@ -165,3 +167,6 @@ def hopper_attention_forward_kernel(
     context = scale_rows(await_products(sums), keep_scale / total)
     tl.debug_barrier()  # the rows pass through shared memory that another warp's product may still read
     store_rows(out_head, query, plane.length, context, plane, spec)
+    if remainders is not None:
+        lost = remainders_of(context, dtype)
+        store_rows(context_head(remainders, plane, spec), query, plane.length, lost, plane, spec)

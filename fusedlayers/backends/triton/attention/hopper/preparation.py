@@ -4,7 +4,7 @@ import triton.language as tl
 
 from fusedlayers.backends.triton.attention.hopper.turns import first_tile
 from fusedlayers.backends.triton.attention.partials import store_zero_partials
-from fusedlayers.backends.triton.attention.parts import row_products, zero_parts
+from fusedlayers.backends.triton.attention.parts import zero_parts
 from fusedlayers.backends.triton.attention.planes import (
     clear_spare_rows,
     context_head,
@@ -13,6 +13,7 @@ from fusedlayers.backends.triton.attention.planes import (
     load_head,
     store_head,
 )
+from fusedlayers.backends.triton.attention.remainders import expected_gradients
 from fusedlayers.backends.triton.attention.scores import key_ranges, store_statistic
 from fusedlayers.backends.triton.launch import Kernel
 
@@ -20,6 +21,7 @@ from fusedlayers.backends.triton.launch import Kernel
 @Kernel
 def prepare_queries_kernel(
     context: tl.tensor,
+    remainders: tl.tensor,
     grad_context: tl.tensor,
     expectations: tl.tensor,
     counters: tl.tensor,
@@ -69,8 +71,7 @@ def prepare_queries_kernel(
         return
 
     grad = load_head(context_head(grad_context, plane, spec), query, block, plane, spec)
-    out = load_head(context_head(context, plane, spec), query, block, plane, spec)
-    expected = row_products(out, grad) / tl.maximum(keep_scale, 1.0)
+    expected = expected_gradients(context, remainders, grad, query, plane, spec) / tl.maximum(keep_scale, 1.0)
     store_statistic(expectations, index, query + tl.arange(0, block), expected, plane)
     tl.store(counters + 1 + first_tile(length, plane, spec) + query // block, 0)
     first, _, end = key_ranges(query, plane, spec)
