@@ -135,7 +135,9 @@ class Problem:
         if case.packed:
             self.real[0, 3::7] = self.real[1] = self.real[2, 9:] = False
         self.qkv = random_tensor(batch, length, sum(case.widths), dtype=dtype)
-        self.qkv[..., case.widths[0] :] += case.common * random_tensor(sum(case.widths[1:]), dtype=dtype, seed=2)
+        self.qkv[..., case.widths[0] :] += case.common * random_tensor(
+            sum(case.widths[1:]), dtype=dtype, seed=2
+        )
         self.grad = random_tensor(batch, length, case.widths[0], dtype=dtype, seed=3) * self.real[..., None]
         self.key_mask = self.mask = self.cos = self.sin = None
         if case.key_mask:
@@ -355,7 +357,9 @@ class SymbolicSizesTest(unittest.TestCase):
         def slot(*shape):
             return Slot(0, shape, torch.float16)
 
-        plan = mock.Mock(chip=host_for(torch.device(DEVICE)).chip, empty=lambda shape, dtype: slot(*shape))
+        plan = mock.MagicMock(
+            chip=host_for(torch.device(DEVICE)).chip, empty=lambda shape, dtype: slot(*shape)
+        )
         index = (slot(batch + 1), slot(total), True) if case.packed else ()
         sequences = Sequences(batch, length, Rows(total, case.packed), False, *index)
         inputs = [slot(total, sum(case.widths))], slot(total, case.widths[0]), slot(batch, length)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fusedlayers.backends.protocols.common import NO_DROPOUT, ROW_TILE, Dropout, Rows
 from fusedlayers.backends.protocols.matmul import Activation
-from fusedlayers.backends.protocols.norm import NormWeights, Residual
+from fusedlayers.backends.protocols.norm import NormWeights, Residual, Sums
 from fusedlayers.backends.triton import backend as kernels
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
@@ -253,6 +253,18 @@ class SumTest(unittest.TestCase):
         torch.testing.assert_close(half, expected_half.to(like.dtype), rtol=0, atol=0)
         torch.testing.assert_close(single, expected_single, rtol=0, atol=0)
 
+    def test_two_matrices_in_one_launch(self):
+        one, other = whole_numbers(300, 68), whole_numbers(7, 35)
+
+        def program(plan, one, other):
+            return kernels.finish_two_sums(
+                plan, Sums(one, [one, None, one], [40, 7, 21]), Sums(other, [other] * 2, [5, 30])
+            )
+
+        expected = [*one.sum(0).split([40, 7, 21]), *other.sum(0).split([5, 30])]
+        expected[1] = None
+        torch.testing.assert_close(run(program, one, other), expected, rtol=0, atol=0)
+
     @for_each(scalar=(), short=(3,), vector=(70,), matrix=(5, 1, 70))
     def test_arrays(self, shape):
         partials = whole_numbers(270, *shape)
@@ -272,7 +284,7 @@ class CopyTest(unittest.TestCase):
                 count = len(lengths)
                 return kernels.join_parts(plan, slots[:count], slots[count:], axis, plan.dtypes[HALF])
 
-            weight, bias = run(program, *weights, *biases * with_biases)
+            weight, bias, _ = run(program, *weights, *biases * with_biases)
             self.assertTrue(torch.equal(weight, torch.cat(weights, axis).to(getattr(torch, HALF))))
             if with_biases:
                 parts = [
@@ -281,6 +293,15 @@ class CopyTest(unittest.TestCase):
                 self.assertTrue(torch.equal(bias, torch.cat(parts).to(weight.dtype)))
             else:
                 self.assertIsNone(bias)
+
+    @for_each(smaller=(3, 5), larger=(70, 61))
+    def test_casting_the_last_weight_beside_a_join(self, shape):
+        weights = random_tensor(33, 70), random_tensor(*shape, seed=2)
+        found = run(
+            lambda plan, first, last: kernels.join_parts(plan, [first], [], 0, plan.dtypes[HALF], last),
+            *weights,
+        )
+        torch.testing.assert_close(found[::2], [x.to(getattr(torch, HALF)) for x in weights], rtol=0, atol=0)
 
     @for_each(start=(0, 16), aligned=(24, 260), odd=(7, 9), end=(299, 1))
     def test_columns(self, span):

@@ -112,7 +112,7 @@ class FarEndTest(FarEnd):
         def program(plan, slots):
             return dispatch.load_backend("triton").join_parts(plan, slots, [], 0, slots[0].dtype)
 
-        joined, _ = execute(host_for(weights[0].device), program, weights)
+        joined, *_ = execute(host_for(weights[0].device), program, weights)
         for part, weight in zip(joined.chunk(3), weights, strict=True):
             self.assertTrue(torch.equal(part[-TAIL:], weight[-TAIL:]))
 

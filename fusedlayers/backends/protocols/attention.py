@@ -75,7 +75,7 @@ class AttentionKernels(Protocol):
     def attention_forward(
         self, plan: Planner, qkv: Heads, attention: Attention, context: Slot, keep: bool
     ) -> Attended | None:
-        """Fill `context` [rows, query heads * head size]. Returns None unless it is to `keep` for backward."""
+        """Fill `context` [rows, query heads * head size]. Without `keep`, it returns None."""
 
     def attention_backward(
         self,

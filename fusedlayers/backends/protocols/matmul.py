@@ -84,11 +84,18 @@ class MatmulKernels(Protocol):
         """The second half of `activated_linear_backward`."""
 
     def join_parts(
-        self, plan: Planner, weights: Sequence[Slot], biases: Sequence[Slot | None], axis: int, dtype: DType
-    ) -> tuple[Slot, Slot | None]:
+        self,
+        plan: Planner,
+        weights: Sequence[Slot],
+        biases: Sequence[Slot | None],
+        axis: int,
+        dtype: DType,
+        last: Slot | None = None,
+    ) -> tuple[Slot, Slot | None, Slot | None]:
         """Up to three weights joined along `axis`, and their biases end to end, with zeros for any missing.
 
         The weights may differ in size along that axis. `biases` may be empty.
+        The third result is `last`, cast.
         """
 
     def cast_rows(self, plan: Planner, rows: Rows, x: Slot, dtype: DType) -> Slot:

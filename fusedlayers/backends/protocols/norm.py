@@ -32,6 +32,14 @@ class Residual(NamedTuple):
     clamps: bool = False  # the result, to just below fp16's largest value
 
 
+class Sums(NamedTuple):
+    """The arguments of `finish_sums`."""
+
+    partials: Slot
+    vectors: Sequence[Slot | None]
+    widths: Sequence[int]
+
+
 class SumKernels(Protocol):
     """Backward kernels leave fp32 partial sums, all written, which these add up in a fixed order."""
 
@@ -92,6 +100,9 @@ class NormKernels(SumKernels, Protocol):
 
 class BlockNormKernels(NormKernels, Protocol):
     """What an encoder's blocks need besides."""
+
+    def finish_two_sums(self, plan: Planner, first: Sums, second: Sums) -> list[Slot | None]:
+        """`finish_sums` of the one and then of the other, in one launch."""
 
     def drop_path_scales(self, plan: Planner, sequences: Sequences, dropout: Dropout) -> Slot:
         """For each row: zero if its whole sequence is dropped, and otherwise `1 / (1 - rate)`."""

@@ -42,7 +42,7 @@ from fusedlayers.backends.triton.norm.ada_norm import ada_norm_backward, ada_nor
 from fusedlayers.backends.triton.norm.drop_path import drop_path_scales
 from fusedlayers.backends.triton.norm.heads import head_norm_backward, head_norm_forward
 from fusedlayers.backends.triton.norm.residual import norm_backward, norm_forward, norm_to_fp8
-from fusedlayers.backends.triton.sums import finish_sums, sum_partials
+from fusedlayers.backends.triton.sums import finish_sums, finish_two_sums, sum_partials
 from fusedlayers.backends.triton.tokens.embed_backward import embed_backward
 from fusedlayers.backends.triton.tokens.embed_forward import embed_forward
 from fusedlayers.backends.triton.tokens.index import index_tokens
@@ -72,6 +72,7 @@ __all__ = [
     "embed_forward",
     "factor_gradient",
     "finish_sums",
+    "finish_two_sums",
     "float16_unit",
     "fp8_activated_linear",
     "fp8_linear",

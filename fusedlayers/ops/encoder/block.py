@@ -106,6 +106,7 @@ class PlannedBlock(ABC):
         planes = itertools.count(2)  # after those of the branch's dropout and of drop-path
         self.first = Product(context, block.projections, self.compute, self.dropout.site, planes)
         self.last = Product(context, [block.out], self.compute, self.dropout.site, planes)
+        self.first.prepare_weights(self.last)
         if block.norm_first:
             self.operand = plan.empty((rows.total, self.width), self.compute)
             kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)

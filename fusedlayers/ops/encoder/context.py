@@ -8,7 +8,7 @@ from fusedlayers.backends.protocols.common import Dropout
 from fusedlayers.backends.protocols.fp8 import Fp8Kernels
 from fusedlayers.backends.protocols.low_rank import LowRankKernels
 from fusedlayers.backends.protocols.matmul import MatmulKernels
-from fusedlayers.backends.protocols.norm import BlockNormKernels, NormWeights
+from fusedlayers.backends.protocols.norm import BlockNormKernels, NormWeights, Sums
 from fusedlayers.backends.protocols.tokens import TokenKernels
 from fusedlayers.encoder.description import Norm, Precision
 from fusedlayers.runtime.planner import Planner, Slot
@@ -38,6 +38,7 @@ class Context:
         # For backward:
         self.wanted: Collection[str] = ()
         self.grads: dict[str, Slot | None] = {}
+        self._waiting: tuple[Sums, Sequence[str | None]] | None = None
 
     def slot(self, name: str | None) -> Slot | None:
         return None if name is None else self.inputs[name]
@@ -52,8 +53,24 @@ class Context:
         return any(name in self.wanted for name in names)
 
     def finish_sums(self, partials: Slot | None, names: Sequence[str | None], widths: Sequence[int]) -> None:
-        """Give each wanted vector its gradient, from partial sums that lie side by side."""
-        if partials is not None:
-            vectors = [self.slot(name) if name in self.wanted else None for name in names]
-            grads = self.kernels.finish_sums(self.plan, partials, vectors, widths)
-            self.grads.update({name: grad for name, grad in zip(names, grads, strict=True) if name and grad})
+        """Give each wanted vector its gradient, from partial sums that lie side by side.
+
+        A launch takes longer than the sums, so each matrix waits for the next.
+        """
+        if partials is None:
+            return
+        sums = Sums(partials, [self.slot(name) if name in self.wanted else None for name in names], widths)
+        if self._waiting is None:
+            self._waiting = sums, names
+            return
+        (earlier, earlier_names), self._waiting = self._waiting, None
+        self._note([*earlier_names, *names], self.kernels.finish_two_sums(self.plan, earlier, sums))
+
+    def all_gradients(self) -> dict[str, Slot | None]:
+        if self._waiting is not None:
+            (sums, names), self._waiting = self._waiting, None
+            self._note(names, self.kernels.finish_sums(self.plan, *sums))
+        return self.grads
+
+    def _note(self, names: Sequence[str | None], grads: Sequence[Slot | None]) -> None:
+        self.grads.update({name: grad for name, grad in zip(names, grads, strict=True) if name and grad})

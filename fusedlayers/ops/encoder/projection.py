@@ -54,7 +54,10 @@ class _Adapter:
 
 
 class Product:
-    """Creating it plans the cast or join of its weights. No such copy outlives the call's backward."""
+    """It needs `prepare_weights`, whose casts and joins do not outlive the call's backward."""
+
+    weight: Slot
+    bias: Slot | None
 
     def __init__(
         self, context: Context, parts: Sequence[Projection], dtype: DType, site: int, planes: Iterator[int]
@@ -64,22 +67,31 @@ class Product:
         self.transposed = parts[0].out_first
         self.widths = [sides(part, context.inputs)[1] for part in parts]
         self.stored = [context.inputs[part.weight] for part in parts]
-        self.weight, self.bias = self._joined([context.slot(part.bias) for part in parts])
         self.adapters = [
             _Adapter(context, term, sum(self.widths[:index]), site, next(planes))
             for index, part in enumerate(parts)
             for term in part.adapters
         ]
 
-    def _joined(self, biases: Sequence[Slot | None]) -> tuple[Slot, Slot | None]:
-        kernels, plan, (first, *others) = self.context.kernels, self.context.plan, self.stored
-        if others:
-            return kernels.join_parts(plan, self.stored, biases, 0 if self.transposed else 1, self.dtype)
-        return kernels.resized(plan, first, first.shape, self.dtype), biases[0] if biases else None
+    def _joined(
+        self, biases: Sequence[Slot | None], last: Slot | None
+    ) -> tuple[Slot, Slot | None, Slot | None]:
+        if len(self.stored) == 1 and self.stored[0].dtype == self.dtype and last is None:
+            return self.stored[0], None, None
+        axis, context = 0 if self.transposed else 1, self.context
+        return context.kernels.join_parts(context.plan, self.stored, biases, axis, self.dtype, last)
+
+    def prepare_weights(self, last: "Product") -> None:
+        """Its own, and in the same launch those of the block's `last` product, which has one part."""
+        biases, (stored,) = [self.context.slot(part.bias) for part in self.parts], last.stored
+        to_join, to_cast = biases if len(biases) > 1 else [], None if stored.dtype == last.dtype else stored
+        self.weight, joined_bias, cast = self._joined(to_join, to_cast)
+        self.bias = joined_bias if to_join else biases[0]
+        last.weight, last.bias = cast or stored, self.context.slot(last.parts[0].bias)
 
     def weight_for_backward(self) -> Slot:
         """A cast is kept, as autocast keeps it. A mere join is made again, or FSDP could not free it."""
-        return self._joined(())[0] if self.stored[0].dtype == self.dtype else self.weight
+        return self._joined((), None)[0] if self.stored[0].dtype == self.dtype else self.weight
 
     def forward(self, x: Slot, with_bias: bool) -> Slot:
         context, bias = self.context, self.bias if with_bias else None

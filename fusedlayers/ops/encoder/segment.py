@@ -217,4 +217,4 @@ class SegmentOp(BatchOp):
             context.grads["x"] = kernels.unpack_tokens(plan, grad, context.sequences, self.token_rows)
         else:
             context.grads["x"] = grad
-        return context.grads
+        return context.all_gradients()

@@ -1,7 +1,7 @@
 """Keeps, in a byte for each value, what rounding the context to 16 bits loses.
 
-Backward subtracts `context . gradient` from the gradient of each of a query's weights. Where tokens are nearly
-alike the two almost cancel, and the context's rounding would swamp the gradients of Q and K.
+Backward subtracts `context . gradient` from the gradient of each of a query's weights. Where tokens are
+nearly alike the two almost cancel, and the context's rounding would swamp the gradients of Q and K.
 
 A remainder is the difference between the fp32 bits before and after rounding, in 128ths of an ulp.
 """
