@@ -9,6 +9,7 @@ import copy
 import functools
 import importlib.util
 import itertools
+import operator
 import os
 import statistics
 import sys
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from benchmarks import job_runs, timing, workers
+from benchmarks import job_runs, profiling, timing, workers
 from benchmarks.fp8_accuracy import LEAST_WORST, require_fp8
 from benchmarks.fp8_reference import bounded_in_torch, rounded_products
 from benchmarks.job_variants import FUSED, Options
@@ -74,12 +75,15 @@ class LayerCell:
 
 
 @torch.no_grad()
-def _measure_layer(shape: Shape, padded: bool, variants: tuple[str, ...]) -> Iterator[Figures]:
+def _measure_layer(shape: Shape, padded: bool, variants: tuple[str, ...], profile: bool) -> Iterator[Figures]:
     torch.set_num_threads(1)
     cell = LayerCell(shape, padded)
     steps = {variant: cell.step(variant) for variant in variants}
     yield {}
     yield timing.gpu_times(steps)
+    if profile and FP8 in steps:
+        kernels = profiling.kernels(operator.call, [steps[FP8]] * profiling.CALLS, "cuda")
+        yield {"profile": profiling.kernel_table(kernels, profiling.CALLS)}
 
 
 def _measure_job(job: Job, variant: str, options: Options) -> Iterator[Figures]:
@@ -95,11 +99,11 @@ def _measure_job(job: Job, variant: str, options: Options) -> Iterator[Figures]:
     yield {variant: 1e3 * min(job_runs._sustained_milliseconds(run))}
 
 
-def tasks(peers: list[str]) -> list[Task]:
+def tasks(peers: list[str], profile: bool = False) -> list[Task]:
     groups = [(FP8, SIXTEEN_BIT), *((peer,) for peer in peers)]
     found = []
     for name, padded, variants in itertools.product(EXPERT_SHAPES, (False, True), groups):
-        work = functools.partial(_measure_layer, SHAPES[name], padded, variants)
+        work = functools.partial(_measure_layer, SHAPES[name], padded, variants, profile)
         label = f"{name}, {'padded' if padded else 'dense'}"
         found.append(Task(label, " and ".join(variants), work, FP8 not in variants))
     for variant in (FP8, SIXTEEN_BIT):
@@ -126,16 +130,20 @@ def table(microseconds: Mapping[str, Figures]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--deadline", type=float, default=300, help="seconds that a variant has to compile")
-    deadline, start = parser.parse_args().deadline, time.monotonic()
-    if deadline <= 0:
+    parser.add_argument("--profile", action="store_true", help="print the kernels of each layer in FP8")
+    arguments, start = parser.parse_args(), time.monotonic()
+    if arguments.deadline <= 0:
         parser.error("--deadline must be positive")
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU.\n")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each cell starts a pool of its own
-    everything = tasks([TORCHAO] * bool(importlib.util.find_spec(TORCHAO)) + [EXPERT] * HAS_EXPERT)
+    peers = [TORCHAO] * bool(importlib.util.find_spec(TORCHAO)) + [EXPERT] * HAS_EXPERT
+    everything = tasks(peers, arguments.profile)
     microseconds: dict[str, Figures] = {task.name: {} for task in everything}
     failed = False
-    for task, figures in workers.run(everything, max(1, workers.cores()), deadline):
+    for task, figures in workers.run(everything, 2 * workers.cores(), arguments.deadline):
+        if "profile" in figures:
+            print(f"{task.name}\n{figures.pop('profile')}\n", flush=True)
         microseconds[task.name] |= figures
         if "error" in figures:
             failed = True

@@ -14,7 +14,6 @@ from fusedlayers import trace, use_backend
 
 AnyCell = Cell | OpCell | SweepCell
 AnyWorkload = Workload | OpWorkload | SweepWorkload
-_PROFILED_CALLS = 20
 
 
 def _check(workload: AnyWorkload) -> None:
@@ -138,8 +137,8 @@ def _profile(workload: AnyWorkload) -> str:
     """The kernels of ours, and of the peers that bring kernels of their own."""
     tables = []
     for name, variant in _timed(workload, [EXPERT, QUACK]).items():
-        kernels = profiling.kernels(Variant.__call__, [variant] * _PROFILED_CALLS, "cuda")
-        tables.append(f"{name}\n{profiling.kernel_table(kernels, _PROFILED_CALLS)}")
+        kernels = profiling.kernels(Variant.__call__, [variant] * profiling.CALLS, "cuda")
+        tables.append(f"{name}\n{profiling.kernel_table(kernels, profiling.CALLS)}")
     return "\n".join(tables)
 
 

@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import timing
 from benchmarks.jobs import Batch
 
+CALLS = 20  # of a layer or an op, in one profile
 _ROWS = 25
 
 
