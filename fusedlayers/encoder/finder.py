@@ -53,7 +53,8 @@ class Finder:
         """Whatever stands on the way."""
         found = self.found[""]
         for name in path.split("."):
-            found = self.modules.attribute(found, name) if hasattr(type(found), "forward") else None
+            is_module = found is not None and hasattr(type(found), "forward")
+            found = self.modules.attribute(found, name) if is_module else None
         return found is not None
 
     def module(self, path: str, types: Sequence[type], may_be_trusted: bool = False) -> Any:

@@ -92,7 +92,7 @@ class Modules:
 
     def overrides(self, module: Any, name: str, stock: type | None = None) -> bool:
         kind = self.look.type_of(module)
-        return self.look.own(module, name) is not None or not self.keeps_method(kind, name, stock or kind)
+        return self.look.has_own_method(module, name) or not self.keeps_method(kind, name, stock or kind)
 
     def change(self, module: Any, path: str, is_stock_type: bool) -> str | None:
         """Why `module` has to be called rather than fused, if it has to."""

@@ -81,8 +81,8 @@ def _mlp(finder: Finder, entry: Mlp, norm_first: bool) -> MlpBlock:
     out, norm = finder.projection(entry.out), finder.norm(entry.norm)
     rates = finder.dropout(entry.inner_dropout), finder.dropout(entry.dropout)
     name = entry.fixed_activation
-    if not name:
-        activation = finder.child(entry.activation)
+    activation = None if name else finder.child(entry.activation)
+    if activation is not None:
         name = finder.modules.activation_name(activation)
         if hasattr(type(activation), "forward"):
             finder.look.type_of(activation)
@@ -168,7 +168,7 @@ class Reader(Modules):
         table = self.look.own(found, self.kinds.children)
         layers = [self.look.entry(table, key) for key in self.look.keys(table)]
         for layer in layers:
-            if layer is None or self.has_hook(layer) or self.look.own(layer, "forward") is not None:
+            if layer is None or self.has_hook(layer) or self.look.has_own_method(layer, "forward"):
                 return None
         return layers or None
 

@@ -25,6 +25,10 @@ class Look:
     def own(self, module: Any, name: str) -> Any:
         return module.__dict__.get(name)
 
+    def has_own_method(self, module: Any, name: str) -> bool:
+        method = getattr(module, name, None)  # torch.compile guards this, but not a key that `__dict__` lacks
+        return method is not None and self.own(module, name) is not None
+
     def keys(self, table: Any) -> list[Any]:
         return list(table)
 
@@ -71,6 +75,9 @@ class Watch(Look):
             return self.entry(vars(module), name)
         self._own[name] = vars(module).get(name)
         return self._own[name]
+
+    def has_own_method(self, module: Any, name: str) -> bool:
+        return self.own(module, name) is not None
 
     def keys(self, table: Any) -> list[Any]:
         self._sizes[id(table)] = table, len(table)

@@ -19,6 +19,8 @@ _SCORE_ARGUMENTS = ("position_bias", "softcap")
 def decoder_use(config: Any, arguments: dict[str, Any], may_be_causal: bool = False) -> str | None:
     """Why the whole layer must run the original code, if it must."""
     settings = config.__dict__  # a config's attributes take microseconds to read
+    if torch.compiler.is_compiling():
+        hasattr(config, "is_causal")  # for its guard: a key that `__dict__` lacks gets none
     if settings.get("is_decoder") or (
         not may_be_causal and arguments.get("is_causal", settings.get("is_causal"))
     ):

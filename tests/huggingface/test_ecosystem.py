@@ -1,10 +1,12 @@
 """Patched models under torch.compile with dynamic shapes, ONNX export and torch.func."""
 
+import unittest
 import warnings
 
 import torch
 from torch import nn
 
+from fusedlayers import use_backend
 from tests.huggingface.support import (
     FUSED,
     HuggingFaceTest,
@@ -52,6 +54,27 @@ class EcosystemTest(HuggingFaceTest):
             with torch.compiler.set_stance(stance):
                 inputs = model_inputs(family, batch=batch, length=length)
                 self.assert_model_matches(stock, inputs, fused=fused, expected=FUSED, **reads)
+
+    def test_a_method_that_is_replaced_after_compiling_is_called(self):
+        self.assert_noticed(
+            lambda model: setattr(model.encoder.layer[0].output.dense, "forward", lambda x: x[..., :1])
+        )
+
+    @unittest.skipIf(torch.__version__ < "2.12", "torch 2.11 misses this in the stock model too")
+    def test_causality_that_is_set_after_compiling_applies(self):
+        self.assert_noticed(lambda model: setattr(model.config, "is_causal", True))
+
+    def assert_noticed(self, change):
+        stock, inputs = stock_model(layers=1), model_inputs(padding="")
+        fused = patched(stock)
+        compiled = torch.compile(first_output(fused), backend="eager")
+        with use_backend("triton", "portable"), torch.no_grad():
+            before = compiled(**inputs)
+            change(stock)
+            change(fused)
+            expected = first_output(stock)(**inputs)
+            self.assertFalse(torch.allclose(before, expected, atol=1e-3))
+            torch.testing.assert_close(compiled(**inputs), expected)
 
     @thorough
     def test_onnx_runtime(self):

@@ -109,6 +109,17 @@ class CompileTest(TorchTest):
         with self.on_triton():
             torch.testing.assert_close(compiled(**layer_inputs()), portable)
 
+    @for_each(of_a_child=("linear2", "forward"), of_the_layer=("", "_ff_block"))
+    def test_a_method_that_is_replaced_after_compiling_is_called(self, place):
+        stock, (path, name) = stock_layer(), place
+        fused = patched(stock)
+        compiled = torch.compile(fused, fullgraph=True, backend="eager")
+        with use_backend("triton", "portable"), torch.no_grad():
+            compiled(**layer_inputs())
+            for layer in (stock, fused):
+                setattr(layer.get_submodule(path), name, lambda x: x[..., :1])
+            torch.testing.assert_close(compiled(**layer_inputs()), stock(**layer_inputs()))
+
     @for_each(training=torch.enable_grad, **if_thorough(inference=torch.inference_mode))
     def test_a_packed_stack_compiles_once_for_all_shapes(self, mode):
         stock = stock_encoder()
