@@ -33,7 +33,8 @@ def _sustained_seconds(step: Step) -> float:
         if warm >= SECONDS and calls * seconds >= SECONDS:
             return seconds
         warm += calls * seconds
-        calls = max(3, round(1.1 * SECONDS / seconds))
+        next_seconds = SECONDS if warm >= SECONDS else SECONDS - warm
+        calls = max(3, round(1.1 * next_seconds / seconds))
 
 
 def wall_times(steps: Mapping[str, Step]) -> dict[str, float]:
