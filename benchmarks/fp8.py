@@ -9,7 +9,6 @@ import copy
 import functools
 import importlib.util
 import itertools
-import operator
 import os
 import statistics
 import sys
@@ -82,8 +81,7 @@ def _measure_layer(shape: Shape, padded: bool, variants: tuple[str, ...], profil
     yield {}
     yield timing.gpu_times(steps)
     if profile and FP8 in steps:
-        kernels = profiling.kernels(operator.call, [steps[FP8]] * profiling.CALLS, "cuda")
-        yield {"profile": profiling.kernel_table(kernels, profiling.CALLS)}
+        yield {"profile": profiling.kernel_table_of(steps[FP8])}
 
 
 def _measure_job(job: Job, variant: str, options: Options) -> Iterator[Figures]:

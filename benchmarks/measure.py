@@ -135,11 +135,8 @@ _KINDS: dict[type, tuple[Any, Any, str]] = {
 
 def _profile(workload: AnyWorkload) -> str:
     """The kernels of ours, and of the peers that bring kernels of their own."""
-    tables = []
-    for name, variant in _timed(workload, [EXPERT, QUACK]).items():
-        kernels = profiling.kernels(Variant.__call__, [variant] * profiling.CALLS, "cuda")
-        tables.append(f"{name}\n{profiling.kernel_table(kernels, profiling.CALLS)}")
-    return "\n".join(tables)
+    variants = _timed(workload, [EXPERT, QUACK]).items()
+    return "\n".join(f"{name}\n{profiling.kernel_table_of(variant)}" for name, variant in variants)
 
 
 def measure(

@@ -1,6 +1,7 @@
 """Finds where a step's time goes, on the GPU and on the host."""
 
 import cProfile
+import operator
 import pstats
 import warnings
 from collections import defaultdict
@@ -15,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import timing
 from benchmarks.jobs import Batch
 
-CALLS = 20  # of a layer or an op, in one profile
+_CALLS = 20  # of a layer or an op, in one profile
 _ROWS = 25
 
 
@@ -64,6 +65,11 @@ def kernel_table(found: Sequence[Kernel], steps: int) -> str:
     return _table(
         "GPU kernel", [(sum(each) / steps, len(each) / steps, name) for name, each in times.items()]
     )
+
+
+def kernel_table_of(step: timing.Step) -> str:
+    """For a layer or an op, whose input is the same at each call."""
+    return kernel_table(kernels(operator.call, [step] * _CALLS, "cuda"), _CALLS)
 
 
 def host_table(step: Callable[[Batch], object], batches: Sequence[Batch]) -> str:
