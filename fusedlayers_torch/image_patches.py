@@ -32,7 +32,8 @@ class PatchConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if (
-            input.is_cuda
+            isinstance(input, Tensor)  # torch.fx gives a proxy
+            and input.is_cuda
             and input.dim() == 4
             and input.is_contiguous()
             and input.shape[1] == weight.shape[1]

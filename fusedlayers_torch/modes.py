@@ -1,7 +1,9 @@
 """The state of torch that decides how a call may run."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedlayers_torch import compat
 from fusedlayers_torch.host import PLAIN_TYPES
@@ -32,6 +34,11 @@ def transform_in_progress(x: Tensor) -> str | None:
     if type(x) not in PLAIN_TYPES:
         return "the input is a tensor subclass"
     return None
+
+
+def call_in_fx_graph(module: nn.Module, src: Any, *arguments: Any) -> Any:
+    """`torch.fx` records a stock `torch.nn` module as one call, and would trace into a subclass."""
+    return src.tracer.create_proxy("call_module", src.tracer.path_of_module(module), (src, *arguments), {})
 
 
 def global_hooks() -> str | None:

@@ -44,6 +44,13 @@ class PlainOpsTest(TorchTest):
     def test_jit_script(self):
         torch.testing.assert_close(torch.jit.script(self.fused)(self.src), self.expected)
 
+    @for_each(layer=stock_layer, stack=stock_encoder)
+    def test_fx_keeps_the_kernels(self, build):
+        stock = torch.nn.Sequential(build(SMALL))
+        traced = torch.fx.symbolic_trace(patched(stock))
+        with self.on_triton():
+            torch.testing.assert_close(traced(self.src), stock(self.src))
+
     def test_vmap_and_grad(self):
         def gradient(layer):
             return torch.func.vmap(torch.func.grad(lambda x: layer(x).sin().sum()))(self.src)

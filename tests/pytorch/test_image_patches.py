@@ -46,6 +46,14 @@ class ImagePatchesTest(TorchTest):
         unpatch_model(model)
         self.assertIs(type(model.conv_proj), nn.Conv2d)
 
+    def test_features_can_be_extracted_with_fx(self):
+        model, images = vision_model().eval(), random_tensor(2, 3, 12, 12)
+        from torchvision.models.feature_extraction import create_feature_extractor
+
+        expected = create_feature_extractor(model, ["encoder.ln"])(images)
+        patch_model(model)
+        torch.testing.assert_close(create_feature_extractor(model, ["encoder.ln"])(images), expected)
+
     def test_other_convolutions_stay(self):
         others = [
             nn.Conv2d(3, 8, 4, 2),
