@@ -1,6 +1,7 @@
-"""Every private function of torch that this package uses, each with a slower, public fallback."""
+"""Every private name of torch and transformers that this package uses, each with a slower fallback."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -57,6 +58,14 @@ _GLOBAL_HOOKS = [
 
 def has_global_hooks() -> bool:
     return any([len(table) > 0 for table in _GLOBAL_HOOKS])
+
+
+def collects_attentions(module: torch.nn.Module) -> bool:
+    """Whether a hook of transformers waits for `module`'s weights. Some models tell their layers nothing."""
+    if not module._forward_hooks:
+        return False
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return collector is None or "attentions" in (collector.get() or ())
 
 
 def is_in_functorch(x: Tensor) -> bool:

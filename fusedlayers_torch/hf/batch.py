@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedlayers.encoder.batch import Batch
+from fusedlayers_torch import compat
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.host import DTYPE_NAMES
 
@@ -43,8 +44,9 @@ def unknown_attention(
     return None
 
 
-def attentions_wanted(config: Any, arguments: dict[str, Any]) -> str | None:
+def attentions_wanted(config: Any, arguments: dict[str, Any], attention: Any = None) -> str | None:
     wanted = arguments.get("output_attentions", config.__dict__.get("_output_attentions"))
+    wanted = wanted or (attention is not None and compat.collects_attentions(attention))
     return "output_attentions is set" if wanted else None
 
 

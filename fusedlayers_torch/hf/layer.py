@@ -30,6 +30,12 @@ from fusedlayers_torch.hf.shared import KEYWORD, Probe, Shared, unusable_terms
 from fusedlayers_torch.hf.tables.base_model import notes
 
 RUNNER = "_fused_runner"  # an attribute of each fused layer class
+# What transformers' models and Trainer pass down to any layer.
+_COMMON_KEYWORDS = (
+    *("output_hidden_states", "output_attentions", "return_dict", "num_items_in_batch"),
+    *("position_ids", "is_causal", "use_cache", "cache_position"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+)
 
 
 def _read(reader: Reader, layer: nn.Module, variant: None) -> Style:
@@ -55,6 +61,7 @@ class LayerRunner:
         self.stock, self.family, self.defaults = stock, family, argument_defaults(stock.forward)
         self.names = tuple(self.defaults)
         self.known = family.calls.mask, family.rotary, *family.calls.unused
+        self.is_registered = notes(family).one_by_one
         self.style = Style(
             "hidden_states", casts_weights=family.calls.casts_weights, whole_layers=not family.has_originals
         )
@@ -63,8 +70,12 @@ class LayerRunner:
         reader.read_layer(layer, self.family, self.stock, prefix, windows)
 
     def unknown_argument(self, arguments: dict[str, Any]) -> str | None:
-        """Further keywords go to the attention function, for which `unknown_attention` looks."""
-        return unknown_argument(arguments, self.names, self.defaults, self.known)
+        """A stock layer gives further keywords to the attention function, which `unknown_attention` checks.
+
+        A user's may do anything with them.
+        """
+        further = [name for name in arguments if name not in _COMMON_KEYWORDS] if self.is_registered else []
+        return unknown_argument(arguments, (*self.names, *further), self.defaults, self.known)
 
     def attention_module(self, layer: nn.Module) -> Any:
         """None if it is replaced by one that has no config."""
@@ -219,7 +230,7 @@ def _run_alone(
         reason = family.attention.obstacle or unknown_attention(
             shared.implementation, arguments, runner.known
         )
-        reason = reason or attentions_wanted(config, arguments)
+        reason = reason or attentions_wanted(config, arguments, module)
     implementation = shared.implementation
     causal = may_be_causal and _is_causal(module, implementation, given, arguments)
     if implementation in FLASH:

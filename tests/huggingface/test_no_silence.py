@@ -89,6 +89,18 @@ class RegisteredModelTest(HuggingFaceTest):
         )
         self.assert_skips_padding(stock_model("Splinter", layers=1), model_inputs(), expected=FUSED)
 
+    def test_a_further_keyword_runs_the_layer_s_own_code(self):
+        attention = BERT.attention._replace(weights_dropout="attention_dropout", original=None)
+        register_family(
+            copy(BERT, "Splinter", "splinter", "SplinterLayer", "SplinterModel")._replace(attention=attention)
+        )
+        fused = patched(stock_model("Splinter", layers=1))
+        with self.on_triton(["portable"] * 2) as calls:
+            fused(**model_inputs(), slopes=torch.ones(2))
+        self.assertEqual(calls[0].reason, "slopes is given")
+        with self.on_triton(FUSED):
+            fused(**model_inputs(), output_hidden_states=True, num_items_in_batch=3)
+
     def test_a_model_that_only_looks_like_bert_is_refused(self):
         register_family(copy(BERT, "RoFormer", "roformer", "RoFormerLayer", "RoFormerModel"))
         with self.assertRaisesRegex(FamilyMismatch, "the entry for RoFormer"):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from fusedlayers import trace
+from fusedlayers import trace, use_backend
 from fusedlayers_torch import bridge, hf
 from fusedlayers_torch.hf.tables.base_model import notes
 from tests.huggingface.support import HuggingFaceTest, first_output
@@ -125,6 +125,16 @@ class TableTest(HuggingFaceTest):
             self.assert_model_matches(
                 stock, inputs, "float32", quietly_patched(stock, skip_padding=True), read=read
             )
+
+    @each_family
+    def test_attention_weights_are_returned(self, name):
+        stock = tiny_model(name, attn_implementation="eager").eval()
+        inputs = tiny_inputs(name, stock) | {"output_attentions": True}
+        with torch.no_grad():
+            expected = stock(**inputs).get("attentions")
+            with use_backend("triton", "portable"):
+                found = quietly_patched(stock)(**inputs).get("attentions")
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
     def test_there_are_60_model_types(self):
         self.assertGreaterEqual(len({family.module for family in BY_NAME.values()}), 60)
