@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fusedlayers import dispatch
-from fusedlayers_torch import modes, recording
+from fusedlayers_torch import hf, modes, recording
 
 _SOURCES = ("input_ids", "inputs_embeds", "src")
 _MASKS = ("attention_mask", "src_key_padding_mask")
@@ -65,6 +65,7 @@ class GraphedEncoder(nn.Module):
         """Drop the graphs and free their memory. Needed after a submodule or a setting has changed."""
         with self._lock:
             self._drop_graphs()
+            self._reads_end = {ids: hf.reads_last_position(self.model, ids) for ids in (False, True)}
             tables: list[Any] = [
                 table for module in self.model.modules() for table in (module._parameters, module._buffers)
             ]
@@ -99,7 +100,7 @@ class GraphedEncoder(nn.Module):
             name: value for name, value in arguments.items() if name not in tensors and value is not None
         }
         size = self._size(tensors) if all(isinstance(value, int | str) for value in others.values()) else None
-        if size is None or len(arguments) != len(args) + len(kwargs):
+        if size is None or len(arguments) != len(args) + len(kwargs) or not self._may_pad(arguments, size[1]):
             return self.model(*args, **kwargs)
 
         batch, length = size
@@ -117,6 +118,13 @@ class GraphedEncoder(nn.Module):
                 self.reset()
                 results = self._serve(key, tensors, others, length, padded)
         return results
+
+    def _may_pad(self, arguments: dict[str, Any], length: int) -> bool:
+        """Whether padding and its mask leave the answer as it is."""
+        if arguments.get("position_ids") is not None and arguments.get(self._mask_name) is None:
+            return False  # the positions may put several sequences in a row, which a mask would join
+        reads_end = self._reads_end[arguments.get("input_ids") is not None] or arguments.get("logits_to_keep")
+        return not reads_end or length in self.lengths
 
     def _axis(self, name: str) -> int:
         return self._src_axis if name == "src" else 1

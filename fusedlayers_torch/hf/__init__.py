@@ -13,9 +13,13 @@ from fusedlayers.encoder.families import Family
 from fusedlayers_torch.hf import families, gte_remote, masked_lm
 from fusedlayers_torch.hf.answers import answers_forward
 from fusedlayers_torch.hf.layer import RUNNER, LayerRunner, layer_forward
-from fusedlayers_torch.hf.model import SKIP_PADDING, model_forward, outer_forward
-from fusedlayers_torch.hf.padding_readers import why_padding_is_read
-from fusedlayers_torch.hf.tables.base_model import ALSO_READ, UNREAD, notes
+from fusedlayers_torch.hf.model import NEEDS_IDS, SKIP_PADDING, model_forward, outer_forward
+from fusedlayers_torch.hf.padding_readers import (
+    finds_last_token_by_id,
+    why_last_position_is_read,
+    why_padding_is_read,
+)
+from fusedlayers_torch.hf.tables.base_model import ALSO_READ, UNREAD, BaseModel, notes
 
 SUPPORTED = ", ".join(family.name for family in families.FAMILIES)
 
@@ -54,12 +58,15 @@ def patch(
     classes = {module: _CLASSES.of(type(module)) for module in (*layers, *holders)}
     _warn_of_limits(model, fused, holders, skip_padding, fused_loss)
     keep_padding = _under_padding_readers(model, fused) if skip_padding else set()
+    need_ids = {part for head in filter(finds_last_token_by_id, model.modules()) for part in head.modules()}
 
     for module, kind in classes.items():
         module.__class__ = kind
     for module in filter(_CLASSES.holds, model.modules()):
         if _model_family(type(module)) or _is_outer(type(module)):
             vars(module)[SKIP_PADDING] = skip_padding and module not in keep_padding
+            if module in need_ids:
+                vars(module)[NEEDS_IDS] = True
         elif _is_head(type(module), masked_lm.SUFFIX):
             vars(module)[masked_lm.FUSED_LOSS] = fused_loss
     return len(layers)
@@ -68,8 +75,7 @@ def patch(
 def _under_padding_readers(model: nn.Module, layers: set[nn.Module]) -> set[nn.Module]:
     found: set[nn.Module] = set()
     for module in model.modules():
-        family = _model_family(type(module))
-        reason = None if module in found else why_padding_is_read(module, notes(family) if family else None)
+        reason = None if module in found else why_padding_is_read(module, _notes_on(module))
         if reason and not layers.isdisjoint(module.modules()):
             found.update(module.modules())
             warnings.warn(
@@ -77,6 +83,22 @@ def _under_padding_readers(model: nn.Module, layers: set[nn.Module]) -> set[nn.M
                 stacklevel=4,
             )
     return found
+
+
+def reads_last_position(model: nn.Module, has_ids: bool) -> bool:
+    """Whether more padding at the end would change what a stock head makes of a call."""
+    for module in model.modules():
+        if why_last_position_is_read(module, _notes_on(module)):
+            return True
+        if finds_last_token_by_id(module):
+            config: Any = module.config
+            return not has_ids or config.get_text_config().pad_token_id is None
+    return False
+
+
+def _notes_on(module: nn.Module) -> BaseModel | None:
+    family = _model_family(type(module))
+    return notes(family) if family else None
 
 
 def _warn_of_limits(
@@ -121,7 +143,7 @@ def unpatch(model: nn.Module) -> int:
         if type(module) in _CLASSES.stock:
             count += is_fused_layer(module)
             module.__class__ = _CLASSES.stock[type(module)]
-            for name in (SKIP_PADDING, masked_lm.FUSED_LOSS):
+            for name in (SKIP_PADDING, NEEDS_IDS, masked_lm.FUSED_LOSS):
                 module.__dict__.pop(name, None)
     return count
 

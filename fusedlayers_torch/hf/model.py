@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlayers import dispatch
+from fusedlayers.adapter.fallbacks import warn_once
 from fusedlayers.adapter.layer_calls import argument_names
 from fusedlayers.encoder.batch import Batch
 from fusedlayers.encoder.families import Family
@@ -41,7 +42,8 @@ from fusedlayers_torch.hf.tables.base_model import (
 )
 from fusedlayers_torch.hf.text import TEXT_MODELS, output_maker, table_ids, takes_ids
 
-SKIP_PADDING = "_skip_padding"  # an attribute of the base model
+# Attributes of the base model. With the second, its head reads padding in a call that has no `input_ids`.
+SKIP_PADDING, NEEDS_IDS = "_skip_padding", "_skip_padding_needs_ids"
 _MASK = "attention_mask"
 _MASK_MAKERS = (
     "create_causal_mask",
@@ -49,6 +51,13 @@ _MASK_MAKERS = (
     "create_bidirectional_mask",
     "create_bidirectional_sliding_window_mask",
 )
+
+
+_Windows = tuple[int | None, tuple[str, ...]]  # their size, and the type of each layer
+
+
+def _windows(config: Any) -> _Windows:
+    return getattr(config, "sliding_window", None), tuple(getattr(config, "layer_types", None) or ())
 
 
 def fused_layers(model: Any, family: Family) -> Sequence[nn.Module] | None:
@@ -72,17 +81,21 @@ class ModelReader:
         self.source = Source(TORCH, KINDS, self._read)
 
     def _masks_are_known(
-        self, reader: Reader, model: Any, layers: list[Any], causal: bool, window: Any
+        self, reader: Reader, model: Any, layers: list[Any], causal: bool, windows: _Windows
     ) -> bool:
         """Whether `causal` and the layers' windows say all that the stock masks would."""
         finder = Finder(reader, model, self.home)
         finder.require_functions(_MASK_MAKERS)
         finder.require_methods(["_create_attention_masks"], self.stock)
-        entry = self.family.attention
-        for layer in layers if self.notes.mask == STRUCTURED else ():
+        entry, (window, kinds) = self.family.attention, windows
+        for index, layer in enumerate(layers if self.notes.mask == STRUCTURED else ()):
             attention = Finder(reader, layer, self.home).container(entry.module)
             own = attention is not None and entry.window and reader.setting(attention, entry.window)
             if own and own not in (window, (window or 0) + 1):  # releases differ in which end they count
+                return False
+            name = self.notes.layer_type
+            kind = (reader.setting(layer, name),) if name else kinds[index : index + 1]
+            if entry.window and kind != ("sliding_attention" if own else "full_attention",):
                 return False
             if (
                 attention
@@ -92,8 +105,8 @@ class ModelReader:
                 return False
         return finder.reason is None
 
-    def _read(self, reader: Reader, model: nn.Module, variant: tuple[bool, bool, Any]) -> Style | None:
-        family, text, stock, (with_embeddings, causal, window) = self.family, self.text, self.stock, variant
+    def _read(self, reader: Reader, model: nn.Module, variant: tuple[bool, bool, _Windows]) -> Style | None:
+        family, text, stock, (with_embeddings, causal, windows) = self.family, self.text, self.stock, variant
         layers = reader.plain_layers(model, family.layers, self.home)
         if layers is None or not reader.keeps_method(stock, "forward", stock):
             return None
@@ -102,7 +115,7 @@ class ModelReader:
         if is_shared or any([runner is None for runner in runners]):
             return None
         if self.notes.mask not in (KEYS_ONLY, UNREAD) and not self._masks_are_known(
-            reader, model, layers, causal, window
+            reader, model, layers, causal, windows
         ):
             return None
         holder = descend(model, family.layers.rpartition(".")[0])
@@ -133,8 +146,8 @@ class ModelReader:
             return None
         if dispatch.NKI in dispatch.named_backends:  # it needs the hidden states' shape
             return None
-        window = getattr(model.config, "sliding_window", None) if self.family.attention.window else None
-        job = prepare(self.source, model, like, batch, grid, (embeds, batch.causal, window))
+        windows = _windows(model.config) if self.family.attention.window else (None, ())
+        job = prepare(self.source, model, like, batch, grid, (embeds, batch.causal, windows))
         return job if job is not None and job.route.is_one_plan else None
 
 
@@ -145,6 +158,18 @@ def _with_mask(
     if len(args) > index:
         return (*args[:index], mask, *args[index + 1 :]), kwargs
     return args, kwargs | {_MASK: mask}
+
+
+def _skips_padding(model: nn.Module, arguments: dict[str, Any]) -> bool:
+    if not model.__dict__.get(SKIP_PADDING):
+        return False
+    lacks_ids = model.__dict__.get(NEEDS_IDS) and arguments.get("input_ids") is None
+    if lacks_ids and not torch.compiler.is_compiling():
+        warn_once(
+            "skip_padding has no effect on a call with inputs_embeds, since the classifier then pools the "
+            "last position, padded or not."
+        )
+    return not lacks_ids
 
 
 class _Call:
@@ -167,7 +192,7 @@ class _Call:
         )
         config, self.notes = model.config, reader.notes
         self.implementation = "eager" if self.notes.always_eager else config._attn_implementation
-        self.skips = bool(model.__dict__.get(SKIP_PADDING))
+        self.skips = _skips_padding(model, arguments)
         self.reason = attentions_wanted(config, arguments)
         self.mask: Any = None if self.notes.mask == UNREAD else arguments.get(_MASK)
         self.causal = self.notes.causal == ALWAYS or (
@@ -217,7 +242,8 @@ class _Call:
         is_whole = len(self.layers) <= settings.get("num_hidden_layers", len(self.layers))
         if batch is None or not is_whole or states_wanted or modes.transform_in_progress(source):
             return None
-        if self.notes.causal and arguments.get("is_causal", settings.get("is_causal")) is False:
+        flag = arguments.get("is_causal", settings.get("is_causal")) if self.notes.causal else None
+        if flag is False or (flag and not self.causal):
             return None
         embeds = (
             text is not None

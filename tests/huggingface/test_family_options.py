@@ -65,6 +65,34 @@ class OptionsTest(HuggingFaceTest):
     def test_gated_mlp(self, name):
         self.check(name, **GATED[name])
 
+    def test_bidirectional_gemma_that_a_call_makes_causal(self):
+        self.check("Gemma 3", inputs=model_inputs(padding="") | {"is_causal": True})
+
+    @each("Gemma 3", "Qwen3", "ModernBERT")
+    def test_windows_after_a_layer_is_removed(self, name):
+        kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+        stock = tiny_model(name, num_hidden_layers=3, layer_types=kinds)
+        del stock.layers[0]
+        self.check(name, stock=stock)
+
+    @each("Gemma 3", "ModernBERT")
+    def test_a_layer_s_type_that_changes_after_a_call(self, name):
+        stock = tiny_model(name, layer_types=["sliding_attention", "full_attention"])
+        fused, inputs = quietly_patched(stock), tiny_inputs(name, stock)
+        with self.on_triton():
+            fused(**inputs)
+        for model in (stock, fused):
+            if name == "ModernBERT":
+                model.layers[0].attention_type = "full_attention"
+            else:
+                model.config.layer_types[0] = "full_attention"
+        self.assert_model_matches(stock, inputs, fused=fused, read=at_real_tokens)
+
+    def test_t5_whose_first_block_has_no_bias(self):
+        stock = tiny_model("T5 encoder")
+        stock.encoder.block = stock.encoder.block[::-1]
+        self.check("T5 encoder", stock=stock)
+
     def test_causal_gemma_with_left_padding(self):
         self.check("Gemma 3", inputs=model_inputs(padding="left"), use_bidirectional_attention=False)
 

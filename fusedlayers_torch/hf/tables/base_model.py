@@ -22,6 +22,7 @@ class BaseModel(NamedTuple):
 
     mask: str = KEYS_ONLY
     causal: str = ""
+    layer_type: str = ""  # a layer's attribute that picks its mask, if `config.layer_types` does not
     layer_drop: Callable[[Any], float] | None = None  # the rate at which its loop leaves out a layer
     reads_padding: bool = False  # its result depends on padded positions, so they cannot be skipped
     repeats_bias: bool = False  # it copies one bias for each sequence

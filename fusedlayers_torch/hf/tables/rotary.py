@@ -126,7 +126,7 @@ MODERNBERT = Family(
     ),
     norm_first=True,
     rotary="position_embeddings",
-    model=BaseModel(STRUCTURED),
+    model=BaseModel(STRUCTURED, layer_type="attention_type"),
 )
 
 EUROBERT = Family(

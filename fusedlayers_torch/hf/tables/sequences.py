@@ -12,8 +12,11 @@ from fusedlayers_torch.hf.tables.base_model import ALSO_READ, UNREAD, BaseModel,
 def _t5_bias(layer: Any, x: Tensor, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
     """The first layer makes it, and the stack hands it to the others."""
     attention, bias = layer.layer[0].SelfAttention, arguments.get("position_bias")
+    length = x.shape[1]
     if bias is None and attention.has_relative_attention_bias:
-        bias = attention.compute_bias(x.shape[1], x.shape[1], device=x.device).contiguous()
+        bias = attention.compute_bias(length, length, device=x.device).contiguous()
+    elif bias is None:  # a later layer must not make one
+        bias = x.new_zeros((1, attention.n_heads, length, length))
     return arguments.get("attention_mask"), bias
 
 
