@@ -22,6 +22,7 @@ KINDS = ModuleKinds(
     dropouts=(nn.Dropout,),
     activations=((F.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"), (F.swish, "silu")),
     identities=(nn.Identity,),
+    is_constant=lambda value: value.stop_gradient and not isinstance(value, paddle.pir.Value),
     number=lambda value: float(as_number("a dropout rate or an epsilon", value)),
     dropout_settings=(("axis", None), ("mode", "upscale_in_train")),
     largest_eps=1e-3,  # Paddle's own norm refuses more, so a static graph could not follow

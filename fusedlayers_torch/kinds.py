@@ -19,6 +19,10 @@ def _number(value: Any) -> float:
     return modes.constant(float(value))
 
 
+def _is_constant(value: torch.Tensor) -> bool:
+    return not (value.requires_grad or value.is_meta or modes.is_traced())
+
+
 KINDS = ModuleKinds(
     children="_modules",
     hooks=("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -45,6 +49,7 @@ KINDS = ModuleKinds(
         ("timm.layers.activations.GELUTanh", "gelu_tanh"),
         ("timm.layers.activations.QuickGELU", "quick_gelu"),
     ),
+    is_constant=_is_constant,
     number=_number,
     embeddings=(nn.Embedding,),
     identities=(nn.Identity,),

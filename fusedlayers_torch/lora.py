@@ -26,7 +26,7 @@ def _adapter(finder: Finder, wrapper: Any, path: str, name: str) -> LowRank | No
     down, up = (finder.projection(f"{path}.{part}.{name}") for part in ("lora_A", "lora_B"))
     if down.bias or up.bias:
         finder.refuse(f"{path} has an adapter with a bias")
-    scale = look.setting(look.entry(modules.attribute(wrapper, "scaling"), name))
+    scale = finder.constant(look.entry(modules.attribute(wrapper, "scaling"), name), f"{path}.scaling")
     dropout = finder.dropout(f"{path}.lora_dropout.{name}")
     return LowRank(down.weight, up.weight, finder.kinds.number(scale), dropout)
 

@@ -142,6 +142,7 @@ class ModuleKinds(NamedTuple):
     norms: Mapping[Any, NormKind]  # a bare name is a class of the family's module
     dropouts: tuple[type, ...]
     activations: tuple[tuple[Any, str], ...]  # functions or classes, with the kernels' names for them
+    is_constant: Callable[[Tensor], bool]  # whether a tensor of one element may be read as a number
     number: Callable[[Any], float] = float
     dropout_settings: tuple[tuple[str, Any], ...] = ()  # attributes, with the values that the kernels assume
     idle_hooks: tuple[str, ...] = ()  # the names of hooks that the adapter allows for

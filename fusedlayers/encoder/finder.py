@@ -1,8 +1,11 @@
 """Finds the modules and parameters of one block, by the paths in its family's table."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from fusedlayers.encoder.description import NO_NORM, Norm, Projection, Tail
 from fusedlayers.encoder.families import Branch, NormKind
@@ -43,6 +46,37 @@ class Finder:
 
     def _trusts(self, kind: type) -> bool:
         return kind.__module__ == self.home or _is_among(kind, self.classes)
+
+    def constant(self, value: Any, path: str) -> Any:
+        """A setting that is to be fixed in a kernel's options, or None if there is none."""
+        if isinstance(self.look.setting(value), (*self.kinds.tensors, np.ndarray)):
+            if math.prod(value.shape) != 1:
+                self.refuse(f"{path} has several elements")
+                return 1
+            if isinstance(value, self.kinds.tensors) and not self.kinds.is_constant(value):
+                self.refuse(f"{path} is a tensor that needs a gradient, or whose value cannot be read now")
+                return 1
+        return value
+
+    def setting(self, path: str, name: str) -> Any:
+        """Of the module that was found at `path`."""
+        if self.reason or not name:
+            return 1 if name else None
+        return self.constant(self.modules.attribute(self.found[path], name), joined(path, name))
+
+    def rate(self, path: str, name: str) -> float:
+        """Of a dropout that acts while the module at `path` trains. `name` holds it, or a module with it."""
+        if self.reason or not self.modules.setting(self.found[path], "training"):
+            return 0.0
+        rate = self.modules.attribute(self.found[path], name)
+        if isinstance(rate, self.kinds.dropouts):
+            rate = self.modules.attribute(rate, "p")
+        if _is_among(type(rate), self.kinds.identities):
+            return 0.0
+        if rate is None or hasattr(type(rate), "forward"):
+            self.refuse(f"{joined(path, name)} is not a dropout rate")
+            return 0.0
+        return self.kinds.number(self.constant(rate, joined(path, name)))
 
     def child(self, path: str) -> Any:
         parent_path, _, name = path.rpartition(".")
@@ -121,9 +155,10 @@ class Finder:
         module = self.module(path, (type(found),) if kind else ())
         if self.reason or kind is None:
             return NO_NORM
-        eps, shape = modules.setting(module, kind.eps), kind.shape and modules.attribute(module, kind.shape)
+        eps, shape = self.setting(path, kind.eps), kind.shape and modules.attribute(module, kind.shape)
         if eps is None or (shape and len(shape) != 1):
-            self.refuse(f"{path} has no eps" if eps is None else f"{path} is over several axes")
+            self.refuse(f"{path} has no {kind.eps}" if eps is None else f"{path} is over several axes")
+        if self.reason:
             return NO_NORM
         eps = self.kinds.number(eps)
         if not 0 <= eps <= self.kinds.largest_eps:
@@ -136,9 +171,10 @@ class Finder:
             return 0.0
         module, (owner, _, name) = self.child(path), path.rpartition(".")
         if isinstance(module, int | float):
-            return self.modules.dropout_rate(self.found[owner], name)
+            return self.rate(owner, name)
         self.refuse(self.modules.dropout_change(module, path))
-        return 0.0 if self.reason else self.modules.dropout_rate(module)
+        self.found[path] = module
+        return self.rate(path, "p")
 
     def _layer_scale(self, path: str) -> str | None:
         owner_path, _, name = path.rpartition(".")
@@ -158,7 +194,7 @@ class Finder:
             return 0.0
         if modules.setting(module, "drop_prob") is None or modules.setting(module, "scale_by_keep") is False:
             self.refuse(f"{path} is not a drop-path that scales what it keeps")
-        return 0.0 if self.reason else modules.dropout_rate(module, "drop_prob")
+        return self.rate(path, "drop_prob")
 
     def tail(self, entry: Branch) -> Tail:
         norm, scale = self.norm(entry.norm), self._layer_scale(entry.scale)

@@ -44,13 +44,15 @@ class Modules:
         self.kinds, self.look = kinds, look
 
     def attribute(self, module: Any, name: str) -> Any:
-        """As `getattr`, for anything but a parameter."""
+        """As `getattr`. A parameter or a buffer is not noted, so that no `Watch` holds it."""
         look = self.look
         value = look.own(module, name)
-        for table in (self.kinds.children, "_buffers"):  # Paddle makes a buffer of any assigned tensor
-            if value is None:
-                value = look.entry(look.own(module, table), name)
-        return look.member(look.type_of(module), name) if value is None else value
+        if value is None:
+            value = look.entry(look.own(module, self.kinds.children), name)
+        if value is not None:
+            return value
+        table = self.parameter_table(module, name)
+        return look.member(look.type_of(module), name) if table is None else table[name]
 
     def setting(self, module: Any, name: str) -> Any:
         return self.look.setting(self.attribute(module, name))
@@ -71,8 +73,6 @@ class Modules:
     def is_set(self, module: Any, name: str) -> bool:
         """Whether a flag is on, or an optional parameter is there."""
         value = self.attribute(module, name)
-        if value is None:
-            return self.parameter_table(module, name) is not None
         return isinstance(value, self.kinds.tensors) or bool(self.look.setting(value))
 
     def has_hook(self, module: Any) -> bool:
@@ -121,14 +121,6 @@ class Modules:
             if self.attribute(module, name) != assumed:
                 return f"{path} has its own {name}"
         return change
-
-    def dropout_rate(self, owner: Any, name: str = "p") -> float:
-        if owner is None or not self.setting(owner, "training"):
-            return 0.0
-        rate = self.attribute(owner, name)
-        if isinstance(rate, self.kinds.dropouts):
-            rate = self.attribute(rate, "p")
-        return self.kinds.number(self.look.setting(rate))
 
     def activation_name(self, activation: Any) -> str:
         """The kernels' name for it, or "" if they have none."""

@@ -30,10 +30,8 @@ from fusedlayers.runtime.host import Tensor
 def _heads(
     finder: Finder, entry: Attention, projections: Sequence[Projection], out: Projection, windows: bool
 ) -> HeadLayout | None:
-    module = finder.container(entry.module)
-
     def setting(name: str) -> Any:
-        return finder.modules.setting(module, name) if name else None
+        return finder.setting(entry.module, name)
 
     width = finder.shape(out.weight)[1 if out.out_first else 0]  # of all the heads
     count = int(setting(entry.heads) or 0)
@@ -69,7 +67,7 @@ def _attention(finder: Finder, entry: Attention, norm_first: bool, windows: bool
     if "." in entry.weights_dropout or not entry.weights_dropout:
         inner_dropout = finder.dropout(entry.weights_dropout)
     else:
-        inner_dropout = modules.dropout_rate(module, entry.weights_dropout)
+        inner_dropout = finder.rate(entry.module, entry.weights_dropout)
     sequence_first = bool(entry.batch_first) and not modules.setting(module, entry.batch_first)
     return heads and AttentionBlock(
         projections, out, norm, norm_first, inner_dropout, dropout, heads, sequence_first, head_norms, tail

@@ -154,6 +154,12 @@ class LoraTest(HuggingFaceTest):
         stock = with_lora(stock_model(layers=1), ["query"], **options)
         self.assertIn(reason, self.check(stock, expected=["portable", "triton"])[0].reason)
 
+    def test_a_learned_scaling_gets_its_gradient(self):
+        stock = with_lora(stock_model(layers=1), ["query"])
+        stock.gate = torch.nn.Parameter(torch.tensor(0.3, device=stock.device))
+        stock.encoder.layer[0].attention.self.query.scaling["default"] = stock.gate
+        self.assertIn("needs a gradient", self.check(stock, expected=["portable", "triton"])[0].reason)
+
     def test_saved_adapters_are_the_stock_ones(self):
         stock, files = with_lora(stock_model(layers=1), ["query"]), []
         fused = copy.deepcopy(stock)
