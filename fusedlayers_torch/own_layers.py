@@ -27,7 +27,7 @@ TIMM = Family(
     Attention(
         module="attn",
         head_size="head_dim",
-        weights_dropout="attn_drop",
+        weights_dropout=lambda setting: "attn_drop" if setting("fused_attn") else "attn.attn_drop",
         projections=("attn.qkv",),
         out="attn.proj",
         dropout="attn.proj_drop",

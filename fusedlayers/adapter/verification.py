@@ -126,6 +126,8 @@ class _Comparison:
     def _problem_in_training(self) -> str | None:
         attention, mlp = self.family.attention, self.family.mlp
         weights = attention.weights_dropout
+        if not isinstance(weights, str):
+            weights = weights(lambda name: self._at(joined(attention.module, name)))
         weights = weights if "." in weights or not weights else joined(attention.module, weights)
         dropouts = [path for path in (weights, attention.dropout, mlp.inner_dropout, mlp.dropout) if path]
         self.layer.train()

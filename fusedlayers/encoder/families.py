@@ -29,7 +29,9 @@ class Branch(NamedTuple):
 class Attention(NamedTuple):
     module: str  # holds the attributes that are named here; empty for the layer itself
     head_size: str  # may be empty if `heads` is given
-    weights_dropout: str  # an attribute with a rate or a module's `p`; or the path of a module that is called
+    # An attribute with a rate or a module's `p`; or the path of a module that is called; or a function that
+    # chooses one, from a getter of attributes.
+    weights_dropout: str | Callable[[Callable[[str], Any]], str]
     projections: tuple[str, ...]  # Q, K and V, or one that packs them in that order
     out: str
     dropout: str  # a module, or a rate

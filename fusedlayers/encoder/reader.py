@@ -48,6 +48,17 @@ def _heads(
     return HeadLayout(count, key_heads, size, scale, int(setting(entry.window) or 0) if windows else 0)
 
 
+def _weights_dropout(finder: Finder, entry: Attention) -> float:
+    name = entry.weights_dropout
+    name = name if isinstance(name, str) else name(lambda own: finder.setting(entry.module, own))
+    if "." in name or not name:
+        return finder.dropout(name)
+    rate = finder.rate(entry.module, name)
+    if not entry.module and finder.dropout(name) != rate:  # the name is a path too, so it may be called
+        finder.refuse(f"only one of {name} and its layer is in training mode")
+    return rate
+
+
 def _attention(finder: Finder, entry: Attention, norm_first: bool, windows: bool) -> AttentionBlock | None:
     finder.refuse(entry.obstacle or None)
     modules, module = finder.modules, finder.container(entry.module)
@@ -64,10 +75,7 @@ def _attention(finder: Finder, entry: Attention, norm_first: bool, windows: bool
     elif any([own.skipped for own in head_norms]):
         finder.refuse("only one of Q and K has a norm")
     heads = _heads(finder, entry, projections, out, windows)
-    if "." in entry.weights_dropout or not entry.weights_dropout:
-        inner_dropout = finder.dropout(entry.weights_dropout)
-    else:
-        inner_dropout = finder.rate(entry.module, entry.weights_dropout)
+    inner_dropout = _weights_dropout(finder, entry)
     sequence_first = bool(entry.batch_first) and not modules.setting(module, entry.batch_first)
     return heads and AttentionBlock(
         projections, out, norm, norm_first, inner_dropout, dropout, heads, sequence_first, head_norms, tail

@@ -23,7 +23,7 @@ from tests.pytorch.support import (
 )
 from tests.support.accuracy import assert_accurate, with_qkv_biases_joined
 from tests.support.environment import DTYPES, for_each, require
-from tests.support.own_layers import MLP, WIDTH, RegisteredSuite, build, compute, entry
+from tests.support.own_layers import ATTENTION, HEADS, MLP, WIDTH, RegisteredSuite, build, compute, entry
 
 
 class Layer(nn.Module):
@@ -89,6 +89,20 @@ class VisionLibrariesTest(TorchTest):
 
     def test_timm_parts_without_a_kernel_run_its_own_code(self):
         self.check(self.timm_model(scale_mlp_norm=True), expected=["portable"] * 4)
+
+    @for_each(called=(False, "portable"), only_read=(True, "triton"))
+    def test_a_hook_on_timms_attention_dropout(self, case):
+        stock = self.timm_model()
+        stock.blocks[0].attn.fused_attn = case[0]
+        stock.blocks[0].attn.attn_drop.register_forward_hook(lambda _, __, weights: weights * 2)
+        self.check(stock, expected=[case[1]] * 2 + ["triton"] * 2)
+
+    def test_timms_attention_dropout_is_off_or_an_identity(self):
+        stock = self.timm_model(attn_drop_rate=0.5)
+        first, second = (block.attn for block in stock.blocks)
+        first.fused_attn = second.fused_attn = False
+        first.attn_drop, second.attn_drop.training = nn.Identity(), False
+        self.check(stock)
 
     def test_torchvision(self):
         self.check(self.torchvision_model())
@@ -160,3 +174,52 @@ class ComparisonTest(TorchTest):
         layer, state = OtherMasks(""), torch.get_rng_state()
         self.assertRaisesRegex(FamilyMismatch, "path does not drop whole sequences", patch_model, layer)
         self.assertTrue(torch.equal(torch.get_rng_state(), state))
+
+
+class Sdpa(Layer):
+    """It lays masks of fewer than four axes out by itself, and takes rotary tables of any size."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights_drop = nn.Dropout(0.0)
+
+    def attend(self, q, k, v, mask):
+        return nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+    def forward(self, x, mask=None, rope=None, **ignored):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if mask is not None and mask.dim() < 4:
+            mask = mask[:, None] if mask.dim() == 3 else mask[:, None, None]
+        if rope is not None:
+            q, k = (rotated(one, *(table[: x.shape[1]].to(x) for table in rope)) for one in (q, k))
+        x = x + self.drop(self.out(self.attend(q, k, v, mask).transpose(1, 2).flatten(2)))
+        return x + self.down(self.drop(self.act(self.up(self.norm2(x)))))
+
+
+def rotated(heads, cos, sin):
+    half = cos.shape[-1] // 2
+    first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
+    return torch.cat([torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin, rest], -1)
+
+
+class Eager(Sdpa):
+    def attend(self, q, k, v, mask):
+        return self.weights_drop((q @ k.mT * q.shape[-1] ** -0.5).softmax(-1, torch.float32)).to(v) @ v
+
+
+class UnusualLayerTest(TorchTest):
+    def stock(self, kind=Sdpa, **changes):
+        self.enterContext(mock.patch.object(OWN_LAYERS, "registered", []))
+        register_family(entry(kind)._replace(**{"calls": Calls()} | changes))
+        return randomized(kind()).to(DEVICE)
+
+    def assert_falls_back(self, stock, reason, fused=None, **inputs):
+        inputs["x"] = random_tensor(HEADS, HEADS, WIDTH)  # so that axes can be mistaken for each other
+        with self.on_triton(["portable"] * 2) as calls:
+            self.assertTrue(torch.equal((fused or patched(stock))(**inputs), stock(**inputs)))
+        self.assertRegex(calls[0].reason, reason)
+
+    def test_a_hook_on_the_dropout_of_the_weights(self):
+        stock = self.stock(Eager, attention=ATTENTION._replace(weights_dropout="weights_drop"))
+        stock.weights_drop.register_forward_hook(lambda _, __, weights: weights * 2)
+        self.assert_falls_back(stock, "weights_drop has a hook")
