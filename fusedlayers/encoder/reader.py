@@ -156,6 +156,10 @@ class Reader(Modules):
                 finder.refuse(f"{entry.norm or 'the norm'} is an Identity, in a post-norm block")
             if block is not None and not norm_first and block.tail != Tail(clamps=block.tail.clamps):
                 finder.refuse("a post-norm block has LayerScale, drop-path or a second norm")
+            names = [] if block is None else parameter_names(block)
+            for place, name in enumerate(names):  # a route gives each name one place among its tensors
+                if name in self.parameters or name in names[:place]:
+                    finder.refuse(f"{name.removeprefix(prefix)} is used twice")
             if block is None or finder.reason:
                 self.blocks.append((index, Original(kind, finder.reason or "")))
             else:

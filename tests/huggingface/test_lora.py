@@ -160,6 +160,11 @@ class LoraTest(HuggingFaceTest):
         stock.encoder.layer[0].attention.self.query.scaling["default"] = stock.gate
         self.assertIn("needs a gradient", self.check(stock, expected=["portable", "triton"])[0].reason)
 
+    def test_an_adapter_that_is_active_twice(self):
+        stock = with_lora(stock_model(layers=1), ["query"])
+        stock.base_model.set_adapter(["default", "default"])
+        self.assertIn("used twice", self.check(stock, expected=["portable", "triton"])[0].reason)
+
     def test_saved_adapters_are_the_stock_ones(self):
         stock, files = with_lora(stock_model(layers=1), ["query"]), []
         fused = copy.deepcopy(stock)

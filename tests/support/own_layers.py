@@ -28,6 +28,7 @@ MISTAKES = {
     "activation": ({"mlp": MLP._replace(fixed_activation="gelu_tanh")}, "the MLP block differs"),
     "norm_order": ({"norm_first": False}, "the norms or the residuals"),
     "path": ({"mlp": MLP._replace(out="missing")}, "in the MLP block, missing is not a module"),
+    "shared_norm": ({"mlp": MLP._replace(norm="norm1")}, "in the MLP block, norm1.weight is used twice"),
     "mask_form": ({"calls": Calls("keep", "padding")}, "the attention block differs"),
     "dropout_place": (
         {"mlp": MLP._replace(dropout="drop", inner_dropout="")},
