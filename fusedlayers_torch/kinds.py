@@ -23,6 +23,11 @@ def _is_constant(value: torch.Tensor) -> bool:
     return not (value.requires_grad or value.is_meta or modes.is_traced())
 
 
+def _rms_eps(weight: torch.Tensor) -> float:
+    """That of the dtype in which torch computes the norm, which is never 16-bit."""
+    return torch.finfo(torch.float64 if weight.dtype == torch.float64 else torch.float32).eps
+
+
 KINDS = ModuleKinds(
     children="_modules",
     hooks=("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
@@ -33,7 +38,7 @@ KINDS = ModuleKinds(
     attention=(nn.MultiheadAttention,),
     norms={
         nn.LayerNorm: NormKind("eps", "normalized_shape"),
-        nn.RMSNorm: NormKind("eps", "normalized_shape", rms=True),
+        nn.RMSNorm: NormKind("eps", "normalized_shape", rms=True, default_eps=_rms_eps),
         "timm.layers.norm.LayerNorm": NormKind("eps", "normalized_shape"),
     },
     dropouts=(nn.Dropout,),

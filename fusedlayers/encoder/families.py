@@ -77,6 +77,9 @@ class NormKind(NamedTuple):
     shape: str = ""
     rms: bool = False
     unit_offset: bool = False  # it scales by 1 + weight
+    default_eps: Callable[[Tensor], float] | None = (
+        None  # for an eps of None, from one of the block's weights
+    )
 
 
 class Calls(NamedTuple):

@@ -156,6 +156,9 @@ class Finder:
         if self.reason or kind is None:
             return NO_NORM
         eps, shape = self.setting(path, kind.eps), kind.shape and modules.attribute(module, kind.shape)
+        if eps is None and kind.default_eps and not self.reason:
+            table, key = next(iter(self.places.values()))  # a weight, which is always found before a norm
+            eps = kind.default_eps(table[key])
         if eps is None or (shape and len(shape) != 1):
             self.refuse(f"{path} has no {kind.eps}" if eps is None else f"{path} is over several axes")
         if self.reason:
@@ -181,8 +184,9 @@ class Finder:
         if not path or (owner_path and self.is_identity(owner_path)):
             return None
         owner = self.container(owner_path)
-        found = self.parameter(owner, owner_path, name)
-        if found is None and not self.reason and self.modules.setting(owner, name) != 1:
+        is_number = not self.reason and isinstance(owner.__dict__.get(name), int | float)
+        found = None if is_number else self.parameter(owner, owner_path, name)
+        if found is None and self.setting(owner_path, name) != 1:
             self.refuse(f"{path} is not a parameter")
         return found
 

@@ -1,5 +1,7 @@
 """Settings that are not the plain numbers or the parameters that a family's table expects."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -10,8 +12,9 @@ from tests.huggingface.support import (
     model_inputs,
     stock_model,
 )
-from tests.pytorch.support import DEVICE, patched
-from tests.support.environment import for_each
+from tests.huggingface.tiny_models import tiny_inputs, tiny_model
+from tests.pytorch.support import DEVICE, SMALL, layer_inputs, patched, stock_layer
+from tests.support.environment import for_each, for_each_dtype
 
 
 def bert():
@@ -47,3 +50,26 @@ class TensorSettingTest(HuggingFaceTest):
         with self.on_triton(ORIGINAL_ATTENTION):
             found = torch.compile(patched(stock), fullgraph=True, backend="aot_eager")(**inputs)
         torch.testing.assert_close(found[0], stock(**inputs)[0])
+
+
+class MissingSettingTest(HuggingFaceTest):
+    def test_beit_without_layer_scale(self):
+        stock = tiny_model("BEiT", layer_scale_init_value=0.0)
+        self.assert_model_matches(stock, tiny_inputs("BEiT", stock))
+
+    @for_each_dtype
+    def test_an_rms_norm_with_torchs_default_eps(self, dtype):
+        stock, inputs = (
+            stock_layer(SMALL._replace(norm_first=True, activation="gelu"), dtype),
+            layer_inputs(SMALL, dtype),
+        )
+        stock.norm1 = nn.RMSNorm(SMALL.width, device=DEVICE, dtype=getattr(torch, dtype))
+        inputs["src"].data *= 1e-3  # so that eps matters
+        explicit = copy.deepcopy(stock)
+        explicit.norm1.eps = torch.finfo(torch.float32).eps
+        self.assertTrue(torch.equal(stock(**inputs), explicit(**inputs)))
+        self.addCleanup(torch.compiler.reset)
+        with self.on_triton():
+            expected, fused = patched(explicit)(**inputs), patched(stock)
+            for call in (fused, torch.compile(fused, fullgraph=True, backend="aot_eager")):
+                self.assertTrue(torch.equal(call(**inputs), expected))
