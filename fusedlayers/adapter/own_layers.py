@@ -7,7 +7,7 @@ from fusedlayers.adapter.framework import Framework
 from fusedlayers.adapter.layer_calls import argument_defaults, unknown_argument
 from fusedlayers.adapter.subclasses import Subclasses
 from fusedlayers.dispatch import PORTABLE
-from fusedlayers.encoder.description import ATTENTION, MLP
+from fusedlayers.encoder.description import ATTENTION, MLP, AttentionBlock, Original
 from fusedlayers.encoder.families import (
     ADDITIVE,
     PADDING,
@@ -23,7 +23,7 @@ from fusedlayers.encoder.prepare import Source, prepare
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.encoder.route import Style
 from fusedlayers.functional.checks import check_choice
-from fusedlayers.runtime.host import Tensor
+from fusedlayers.runtime.host import FLOAT_DTYPES, Tensor
 
 RUNNER = "_fused_own_runner"  # an attribute of each fused class
 SKIP_PADDING = "_skip_padding"  # and one of each layer
@@ -55,28 +55,63 @@ def is_named(kind: type, family: Family) -> bool:
 class Runner:
     """Reads and runs any layer of one class."""
 
-    def __init__(self, framework: Framework, kinds: ModuleKinds, stock: Any, family: Family) -> None:
-        self.framework, self.stock, self.family = framework, stock, family
+    def __init__(
+        self, framework: Framework, kinds: ModuleKinds, stock: Any, family: Family, is_built_in: bool
+    ) -> None:
+        self.framework, self.stock, self.family, self.is_built_in = framework, stock, family, is_built_in
         self.defaults, self.source = argument_defaults(stock.forward), Source(framework, kinds, self._read)
         self.names = tuple(self.defaults)
+        # Nothing says what a layer does with a mask that reaches it through `**kwargs`.
+        self.mask_name = family.calls.mask if family.calls.mask in self.names else ""
         self.style = Style(self.names[0], whole_layers=not family.has_originals)
 
-    def _read(self, reader: Reader, layer: Any, variant: None) -> Style:
+    def _read(self, reader: Reader, layer: Any, table_width: int | None) -> Style:
         reader.read_layer(layer, self.family, self.stock)
+        index, block = reader.blocks[0]
+        size = block.heads.head_size if isinstance(block, AttentionBlock) else 0
+        if size and table_width is not None and table_width != size // 2 * 2:
+            reader.blocks[0] = index, Original(ATTENTION, f"{self.family.rotary} is not as wide as a head")
         return self.style
 
+    def _mask_problem(self, x: Tensor, mask: Any) -> str | None:
+        """Layers differ in what they make of masks that the comparison has not tried."""
+        form = self.family.calls.mask_form
+        if self.framework.is_tensor(mask) and not self.is_built_in:
+            if form in (PADDING, VISIBLE) and mask.is_floating_point():
+                return "must be boolean or integer, since the layer might add floats to its scores"
+            if form in (SCORES, ADDITIVE) and mask.ndim != 4:
+                return "must have all four axes of [batch, heads, length, length]; each but the last may be 1"
+        return mask_problem(self.framework, x, mask, form)
+
+    def _is_table(self, x: Tensor, table: Any) -> bool:
+        framework = self.framework
+        return (
+            framework.is_tensor(table)
+            and table.ndim == 2
+            and table.shape[0] == x.shape[1]
+            and framework.device(table) == framework.device(x)
+            and (table.dtype == x.dtype or framework.dtype_name(table) in FLOAT_DTYPES)
+            and not framework.wants_gradient(table)
+        )
+
+    def _are_tables(self, x: Tensor, tables: Any) -> bool:
+        is_pair = isinstance(tables, tuple | list) and len(tables) == 2
+        return (
+            is_pair and all([self._is_table(x, one) for one in tables]) and tables[0].shape == tables[1].shape
+        )
+
     def _obstacle(self, x: Tensor, arguments: Mapping[str, Any]) -> str | None:
-        calls, rotary, framework = self.family.calls, self.family.rotary, self.framework
-        mask, tables = arguments.get(calls.mask), arguments.get(rotary) if rotary else None
+        calls, rotary, mask = self.family.calls, self.family.rotary, arguments.get(self.mask_name)
         if x.ndim != 3:
             return f"{self.names[0]} is not [batch, length, width]"
-        if mask is not None and (problem := mask_problem(framework, x, mask, calls.mask_form)):
+        if mask is not None and (problem := self._mask_problem(x, mask)):
             return f"{calls.mask} {problem}"
-        if tables is not None and any(
-            [one.ndim not in (2, 3) or framework.wants_gradient(one) for one in tables]
-        ):
-            return f"{rotary} needs a gradient, or is not two tables of [length, head size]"
-        return unknown_argument(arguments, arguments, self.defaults, (calls.mask, rotary, *calls.unused))
+        if rotary and not self._are_tables(x, arguments.get(rotary)):
+            return (
+                f"{rotary} must be a tuple of two tables of [length, head size], on the input's device, "
+                "that are not float64 and need no gradient"
+            )
+        return unknown_argument(arguments, arguments, self.defaults, (self.mask_name, rotary, *calls.unused))
 
     def run(self, layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         framework, family, calls = self.framework, self.family, self.family.calls
@@ -98,13 +133,12 @@ class Runner:
             out = self.stock.forward(layer, x, **arguments)
             return out[0] if calls.result else out
 
-        mask, tables = arguments.get(calls.mask), arguments.get(family.rotary) or ()
-        terms = {
-            name: one if one.ndim == 3 else one[None]
-            for name, one in zip(("cos", "sin"), tables, strict=False)
-        }
+        mask, tables = arguments.get(self.mask_name), arguments.get(family.rotary, ())
+        terms = {name: one[None] for name, one in zip(("cos", "sin"), tables, strict=False)}
         batch = batch_of(framework, x, mask, calls.mask_form, bool(vars(layer).get(SKIP_PADDING)))
-        job: Any = prepare(self.source, layer, x, batch, x.shape, None, terms)
+        job: Any = prepare(
+            self.source, layer, x, batch, x.shape, tables[0].shape[1] if tables else None, terms
+        )
         out = job.run(x, original, terms)
         return calls.result(out, None) if calls.result else out
 
@@ -137,7 +171,9 @@ class OwnLayers:
         family = self.family_of(stock)
         if family is None:
             raise LookupError(f"call register_family for {stock.__qualname__} before loading a fused one")
-        runner = Runner(self.framework, self.kinds, stock, family)
+        runner = Runner(
+            self.framework, self.kinds, stock, family, any(family is own for own in self.built_in)
+        )
         return {RUNNER: runner, **self._make_members(runner)}
 
     def changes(self, modules: Iterable[Any], verify: Callable[[Any, Family], None]) -> dict[Any, type]:

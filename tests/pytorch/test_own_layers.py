@@ -223,3 +223,37 @@ class UnusualLayerTest(TorchTest):
         stock = self.stock(Eager, attention=ATTENTION._replace(weights_dropout="weights_drop"))
         stock.weights_drop.register_forward_hook(lambda _, __, weights: weights * 2)
         self.assert_falls_back(stock, "weights_drop has a hook")
+
+    @for_each(two_axes=2, three_axes=3)
+    def test_a_mask_that_the_layer_may_lay_out_by_itself(self, axes):
+        stock = self.stock(calls=Calls("mask"))
+        self.assert_falls_back(stock, "all four axes", mask=random_tensor(*[HEADS] * axes))
+
+    def test_a_mask_that_forward_does_not_name(self):
+        mask = random_tensor(HEADS, 1, 1, HEADS)
+        self.assert_falls_back(self.stock(), "attention_mask is given", attention_mask=mask)
+
+    def test_floats_in_place_of_a_boolean_mask(self):
+        stock = self.stock(calls=Calls("mask", "visible"))
+        self.assert_falls_back(stock, "boolean or integer", mask=random_tensor(HEADS, HEADS))
+
+    @for_each(
+        long=lambda tables: tuple(table.repeat(2, 1) for table in tables),
+        narrow=lambda tables: tuple(table[:, ::2] for table in tables),
+        stacked=torch.stack,
+        for_each_head=lambda tables: tuple(torch.stack([table, -table, table]) for table in tables),
+        missing=lambda tables: None,
+    )
+    def test_rotary_tables_that_are(self, change):
+        stock, angles = self.stock(rotary="rope"), random_tensor(HEADS, WIDTH // HEADS // 2).repeat(1, 2)
+        fused, tables = patched(stock), (angles.cos(), angles.sin())
+        self.assert_matches_stock(stock, {"x": random_tensor(2, HEADS, WIDTH), "rope": tables}, fused=fused)
+        self.assert_falls_back(stock, "^rope ", fused, rope=change(tables))
+
+    def test_compile_with_a_mask_and_rotary_tables(self):
+        stock, angles = self.stock(rotary="rope", calls=Calls("mask")), random_tensor(5, 4).repeat(1, 2)
+        inputs = random_tensor(2, 5, WIDTH), random_tensor(2, 1, 5, 5), (angles.cos(), angles.sin())
+        self.addCleanup(torch.compiler.reset)
+        with self.on_triton():
+            found = torch.compile(patched(stock), fullgraph=True, dynamic=True, backend="aot_eager")(*inputs)
+        torch.testing.assert_close(found, stock(*inputs))
