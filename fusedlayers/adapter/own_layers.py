@@ -1,23 +1,15 @@
 """Fuses layer classes that stand alone: those that users register, and those of libraries such as timm."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from fusedlayers.adapter.framework import Framework
 from fusedlayers.adapter.layer_calls import argument_defaults, unknown_argument
 from fusedlayers.adapter.subclasses import Subclasses
 from fusedlayers.dispatch import PORTABLE
 from fusedlayers.encoder.description import ATTENTION, MLP, AttentionBlock, Original
-from fusedlayers.encoder.families import (
-    ADDITIVE,
-    PADDING,
-    SCORES,
-    VISIBLE,
-    Attention,
-    Family,
-    Mlp,
-    ModuleKinds,
-)
+from fusedlayers.encoder.families import ADDITIVE, PADDING, SCORES, VISIBLE, Family, ModuleKinds
 from fusedlayers.encoder.masks import batch_of, mask_problem
 from fusedlayers.encoder.prepare import Source, prepare
 from fusedlayers.encoder.reader import Reader
@@ -29,17 +21,31 @@ RUNNER = "_fused_own_runner"  # an attribute of each fused class
 SKIP_PADDING = "_skip_padding"  # and one of each layer
 
 
+def _check_type(name: str, value: Any, hint: Any) -> None:
+    """Against the annotations in `families.py`, at any depth."""
+    if hint is Any:
+        return
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    kinds = tuple([get_origin(option) or option for option in options])
+    if not isinstance(value, kinds):
+        expected = " or a ".join(
+            f"fusedlayers.{kind.__name__}" if hasattr(kind, "_fields") else kind.__name__ for kind in kinds
+        )
+        raise TypeError(f"{name} must be a {expected}, not {type(value).__name__}")
+    if hasattr(value, "_fields"):
+        for field, own in get_type_hints(type(value)).items():
+            _check_type(f"{name}.{field}", getattr(value, field), own)
+        if getattr(value, "otherwise", None) is not None:
+            _check_type(f"{name}.otherwise", value.otherwise, type(value))
+    elif isinstance(value, tuple):
+        for index, item in enumerate(value):
+            _check_type(f"{name}[{index}]", item, get_args(hint)[0])
+
+
 def check_family(family: Any) -> None:
-    if not isinstance(family, Family):
-        raise TypeError(f"family must be a fusedlayers.Family, not {type(family).__name__}")
-    for name, kind in (("attention", Attention), ("mlp", Mlp)):
-        entry = getattr(family, name)
-        if not isinstance(entry, kind):
-            raise TypeError(
-                f"family.{name} must be a fusedlayers.{kind.__name__}, not {type(entry).__name__}"
-            )
-        counts = (1, 3) if kind is Attention else (1, 2) if entry.gated else (1,)  # type: ignore[union-attr]
-        if not isinstance(entry.projections, tuple) or len(entry.projections) not in counts:
+    _check_type("family", family, Family)
+    for name, counts in (("attention", (1, 3)), ("mlp", (1, 2) if family.mlp.gated else (1,))):
+        if len(getattr(family, name).projections) not in counts:
             raise ValueError(
                 f"family.{name}.projections must be a tuple of {' or '.join(map(str, counts))} paths"
             )

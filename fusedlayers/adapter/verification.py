@@ -23,10 +23,34 @@ _LENGTHS = 37, 20
 _TOLERANCE = 2e-6  # of the largest value: some layers take their softmax or norm in fp32
 _NO_MASK, _BOOLEAN = "none", "boolean"  # what a layer is given besides a mask of its form
 _BLOCKS = {ATTENTION: "the attention block", MLP: "the MLP block"}
+# An entry's strings are paths from the layer, except for these.
+_ATTRIBUTES = "heads", "head_size", "weights_dropout", "scale", "window", "batch_first"
+_NOT_NAMES = "obstacle", "fixed_activation"
 
 
 class FamilyMismatch(ValueError):
     """A family's entry does not describe what its layer computes."""
+
+
+def _at(layer: Any, path: str) -> Any:
+    return functools.reduce(
+        lambda module, name: getattr(module, name, None), filter(None, path.split(".")), layer
+    )
+
+
+def _hints(layer: Any, family: Family) -> str:
+    """The fields that name nothing. They are no mismatch by themselves, since a part may be optional."""
+    named = {"norm_first": family.norm_first}
+    for block, entry in (("attention", family.attention), ("mlp", family.mlp)):
+        for field, name in entry._asdict().items():
+            if isinstance(name, str) and field not in _NOT_NAMES and name != entry._field_defaults.get(field):
+                is_own = field in _ATTRIBUTES and name and "." not in name
+                named[f"{block}.{field}"] = joined(family.attention.module, name) if is_own else name
+    return "".join(
+        f"; {field} names {path!r}, which the layer lacks"
+        for field, path in named.items()
+        if isinstance(path, str) and not path.endswith("_") and _at(layer, path) is None
+    )
 
 
 class Bench(ABC):
@@ -56,9 +80,12 @@ class Bench(ABC):
         except Exception as error:
             raise FamilyMismatch(
                 f"the entry for {family.name} could not be compared with its code: {error!r}"
+                + _hints(layer, family)
             ) from error
         if problem:
-            raise FamilyMismatch(f"the entry for {family.name} does not match its code: {problem}")
+            raise FamilyMismatch(
+                f"the entry for {family.name} does not match its code: {problem}{_hints(layer, family)}"
+            )
 
 
 class _Comparison:
@@ -76,21 +103,24 @@ class _Comparison:
         reader.read_layer(self.layer, self.family, type(self.layer))
         return reader
 
-    def _at(self, path: str) -> Any:
-        return functools.reduce(
-            lambda module, name: getattr(module, name, None), filter(None, path.split(".")), self.layer
-        )
-
     def _set_rate(self, path: str, rate: float) -> None:
-        found, (owner, _, name) = self._at(path), path.rpartition(".")
+        found, (owner, _, name) = _at(self.layer, path), path.rpartition(".")
         if isinstance(found, int | float):
-            setattr(self._at(owner), name, rate)
+            setattr(_at(self.layer, owner), name, rate)
         for attribute in ("p", "drop_prob"):
             if hasattr(found, attribute):
                 setattr(found, attribute, rate)
 
     def problem(self) -> str | None:
         self.layer.eval()
+        return (
+            self._obstacle()
+            or self._culprit()
+            or self._problem_with_other_masks()
+            or self._problem_in_training()
+        )
+
+    def _obstacle(self) -> str | None:
         reader = self._read()
         for _, block in reader.blocks:
             reason = (
@@ -103,7 +133,7 @@ class _Comparison:
             )
             if reason:
                 return f"in {_BLOCKS.get(kind_of(block), 'the layer')}, {reason}"
-        return self._culprit() or self._problem_with_other_masks() or self._problem_in_training()
+        return None
 
     def _problem_with_other_masks(self) -> str | None:
         others = {_NO_MASK: "without a mask, {}"}
@@ -120,26 +150,28 @@ class _Comparison:
     def _is_drop_path(self, path: str) -> bool:
         """Whether it zeroes whole sequences, and scales the others up to make good."""
         self._set_rate(path, 0.5)
-        values = self._at(path)(self.bench.tensor(np.ones((64, 2, 2)))).numpy().reshape(64, -1)
+        values = _at(self.layer, path)(self.bench.tensor(np.ones((64, 2, 2)))).numpy().reshape(64, -1)
         return {tuple(row) for row in values} == {(0.0,) * 4, (2.0,) * 4}
 
     def _problem_in_training(self) -> str | None:
         attention, mlp = self.family.attention, self.family.mlp
         weights = attention.weights_dropout
         if not isinstance(weights, str):
-            weights = weights(lambda name: self._at(joined(attention.module, name)))
+            weights = weights(lambda name: _at(self.layer, joined(attention.module, name)))
         weights = weights if "." in weights or not weights else joined(attention.module, weights)
         dropouts = [path for path in (weights, attention.dropout, mlp.inner_dropout, mlp.dropout) if path]
         self.layer.train()
         for path in (*attention.projections, attention.out, *mlp.projections, mlp.out):
             if not path.endswith("_"):
-                self._at(path).eval()  # an adapter's dropout
+                _at(self.layer, path).eval()  # an adapter's dropout
         paths = [path for path in (attention.branch.drop_path, mlp.branch.drop_path) if path]
         for path in paths:
-            if hasattr(self._at(path), "drop_prob") and not self._is_drop_path(path):
+            if hasattr(_at(self.layer, path), "drop_prob") and not self._is_drop_path(path):
                 return f"{path} does not drop whole sequences and divide the others by 1 - drop_prob"
         for path in (*dropouts, *paths):
             self._set_rate(path, 0.0)
+        if found := self._obstacle():
+            return f"in training, {found}"
         if found := self._culprit():
             return f"in training, {found}; does the entry name each dropout?"
         for path in dropouts:

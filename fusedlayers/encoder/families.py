@@ -118,6 +118,8 @@ class Family(NamedTuple):
     @classmethod
     def of(cls, layer_class: type, attention: Attention, mlp: Mlp, **fields: Any) -> "Family":
         """For a layer class that stands alone. `fields` are those that have defaults."""
+        if not isinstance(layer_class, type):
+            raise TypeError(f"layer_class must be a class, not a {type(layer_class).__name__}")
         return cls(
             layer_class.__name__,
             layer_class.__module__,

@@ -29,6 +29,11 @@ MISTAKES = {
     "norm_order": ({"norm_first": False}, "the norms or the residuals"),
     "path": ({"mlp": MLP._replace(out="missing")}, "in the MLP block, missing is not a module"),
     "shared_norm": ({"mlp": MLP._replace(norm="norm1")}, "in the MLP block, norm1.weight is used twice"),
+    "misspelt_heads": ({"attention": ATTENTION._replace(heads="hd")}, ".*; attention.heads names 'hd'"),
+    "misspelt_dropout": (
+        {"attention": ATTENTION._replace(weights_dropout="drp")},
+        "in training, .*; attention.weights_dropout names 'drp'",
+    ),
     "mask_form": ({"calls": Calls("keep", "padding")}, "the attention block differs"),
     "dropout_place": (
         {"mlp": MLP._replace(dropout="drop", inner_dropout="")},
@@ -108,6 +113,15 @@ class RegisteredSuite:
         family = entry(self.Layer)
         for wrong, message in (
             (self.Layer, "family must be a fusedlayers.Family"),
+            (family._replace(calls="keep"), "family.calls must be a fusedlayers.Calls"),
+            (family._replace(attention=ATTENTION._replace(heads=4)), "family.attention.heads must be a str"),
+            (
+                family._replace(attention=ATTENTION._replace(scale=0.25)),
+                "attention.scale must be a str or a Call",
+            ),
+            (family._replace(mlp=MLP._replace(dropout=0.1)), "family.mlp.dropout must be a str, not float"),
+            (family._replace(mlp=MLP._replace(activation=abs)), "family.mlp.activation must be a str"),
+            (family._replace(mlp=MLP._replace(projections=(1,))), r"mlp.projections\[0\] must be a str"),
             (family._replace(mlp=family.attention), "family.mlp must be a fusedlayers.Mlp"),
             (
                 family._replace(mlp=family.mlp._replace(projections="up")),
@@ -119,3 +133,4 @@ class RegisteredSuite:
             ),
         ):
             self.assertRaisesRegex((TypeError, ValueError), message, self.library.register_family, wrong)
+        self.assertRaisesRegex(TypeError, "layer_class must be a class", entry, self.Layer())
