@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,6 +106,18 @@ class PaddleBench(Bench):
 
     def assign(self, parameter: Tensor, values: np.ndarray) -> None:
         parameter.set_value(np.asarray(values))
+
+    def gradients(self, loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> list[np.ndarray]:
+        try:
+            for leaf in leaves:
+                leaf.stop_gradient = False
+            with paddle.enable_grad():
+                grads = paddle.grad(loss(), list(leaves), allow_unused=True)
+        finally:
+            for leaf in leaves:
+                leaf.stop_gradient = True
+        pairs = zip(leaves, grads, strict=True)
+        return [np.zeros(leaf.shape) if grad is None else grad.numpy() for leaf, grad in pairs]
 
 
 verify = PaddleBench().verify

@@ -1,6 +1,7 @@
 """Layer classes that stand alone: timm's and torchvision's ViT blocks, and those that users register."""
 
 import copy
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -156,6 +157,18 @@ class TorchBench(Bench):
 
     def assign(self, parameter: Tensor, values: np.ndarray) -> None:
         parameter.copy_(torch.as_tensor(values))
+
+    def gradients(self, loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> list[np.ndarray]:
+        try:
+            wanting = [leaf.requires_grad_() for leaf in leaves]
+            return [grad.numpy() for grad in torch.autograd.grad(loss(), wanting, materialize_grads=True)]
+        finally:
+            for leaf in leaves:
+                leaf.requires_grad_(False)
+
+    def verify(self, layer: Any, family: Family) -> None:
+        with torch.inference_mode(False), torch.enable_grad():
+            super().verify(layer, family)
 
 
 verify = TorchBench().verify

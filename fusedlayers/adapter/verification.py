@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -21,6 +22,8 @@ from fusedlayers.runtime.host import Tensor
 
 _LENGTHS = 37, 20
 _TOLERANCE = 2e-6  # of the largest value: some layers take their softmax or norm in fp32
+_COARSE_TOLERANCE = 1e-3  # where that rounding grows: in gradients, and with large scores
+_LARGE = 16  # the factor on the first weights of each block, which brings out a clamp
 _NO_MASK, _BOOLEAN = "none", "boolean"  # what a layer is given besides a mask of its form
 _BLOCKS = {ATTENTION: "the attention block", MLP: "the MLP block"}
 # An entry's strings are paths from the layer, except for these.
@@ -73,6 +76,10 @@ class Bench(ABC):
     @abstractmethod
     def assign(self, parameter: Tensor, values: np.ndarray) -> None: ...
 
+    @abstractmethod
+    def gradients(self, loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> list[np.ndarray]:
+        """Zeros for a leaf that gets none. The leaves want gradients only during the call."""
+
     def verify(self, layer: Any, family: Family) -> None:
         try:
             with self.keeping_generator():
@@ -92,6 +99,7 @@ class _Comparison:
     def __init__(self, bench: Bench, layer: Any, family: Family) -> None:
         self.bench, self.layer, self.family = bench, layer, family
         self.random, self.mask_form = np.random.default_rng(0), family.calls.mask_form
+        self.lengths = _LENGTHS
         for parameter in layer.parameters():
             shape = tuple(parameter.shape)
             bench.assign(
@@ -118,6 +126,8 @@ class _Comparison:
             or self._culprit()
             or self._problem_with_other_masks()
             or self._problem_in_training()
+            or self._problem_with_gradients()
+            or self._problem_with_large_values()
         )
 
     def _obstacle(self) -> str | None:
@@ -181,10 +191,27 @@ class _Comparison:
             self._set_rate(path, 0.0)
         return None
 
-    def _culprit(self) -> str | None:
+    def _problem_with_gradients(self) -> str | None:
+        with suppress(Exception):  # a layer for inference may have no backward
+            # It has to show on two inputs, since one may put a unit within rounding of ReLU's kink.
+            if self._error(True) > _COARSE_TOLERANCE and (found := self._culprit(_COARSE_TOLERANCE, True)):
+                return f"in the gradients, {found}; is something detached?"
+        return None
+
+    def _problem_with_large_values(self) -> str | None:
+        reader = self._read()
+        for name in [part.weight for _, block in reader.blocks for part in block.projections]:  # type: ignore[union-attr]
+            self.bench.assign(reader.parameters[name], reader.parameters[name].numpy() * _LARGE)
+        self.lengths = (max(_LENGTHS),) * 2  # such scores could outweigh a layer's finite value for padding
+        # NaN passes: a softmax that is written out may overflow, as it would for the user.
+        if self._error() > _COARSE_TOLERANCE and (found := self._culprit(_COARSE_TOLERANCE)):
+            return f"with large values, {found}; is something clamped?"
+        return None
+
+    def _culprit(self, tolerance: float = _TOLERANCE, gradients: bool = False) -> str | None:
         """If the layer differs, each block's branch is switched off in turn, to see which is at fault."""
-        error = self._error()
-        if error <= _TOLERANCE:
+        error = self._error(gradients)
+        if error <= tolerance:
             return None
         reader, culprit = self._read(), "the two blocks together differ"
         outs = {kind_of(block): [name for name in block.out[:2] if name] for _, block in reader.blocks}  # type: ignore[union-attr]
@@ -196,7 +223,7 @@ class _Comparison:
             for kind, names in outs.items():
                 for name in names:
                     self.bench.assign(reader.parameters[name], kept[name] * (kind == on))
-            if not self._error() <= _TOLERANCE:
+            if not self._error(gradients) <= tolerance:
                 culprit = verdict
                 break
         return f"{culprit}, by {error:.2g} of the largest value"
@@ -216,27 +243,39 @@ class _Comparison:
             arguments["position_ids"] = tensor(np.arange(real.shape[1])[None])
         return arguments
 
-    def _error(self) -> float:
+    def _error(self, gradients: bool = False) -> float:
         bench, family, reader = self.bench, self.family, self._read()
         blocks: list[Any] = [block for _, block in reader.blocks]
         attention = next(block for block in blocks if isinstance(block, AttentionBlock))
-        real = np.arange(max(_LENGTHS)) < np.array(_LENGTHS)[:, None]
+        real = np.arange(max(_LENGTHS)) < np.array(self.lengths)[:, None]
         width = checks.sides(attention.out, reader.parameters)[1]
-        x, arguments = (
-            self.random.normal(size=(*real.shape, width)),
-            self._arguments(attention.heads.head_size, real),
-        )
-        expected = self.layer(bench.tensor(x), **arguments)
-        expected = expected[0] if family.calls.result else expected
-        if not bench.framework.is_tensor(expected):
-            raise TypeError(f"forward returns a {type(expected).__name__}, so the entry needs calls.result")
+        x = bench.tensor(self.random.normal(size=(*real.shape, width)))
+        arguments = self._arguments(attention.heads.head_size, real)
 
-        found, mask = bench.tensor(x), arguments.get(family.calls.mask)
-        batch = batch_of(bench.framework, found, mask, family.calls.mask_form, False)
-        tables = [table.reshape([1, *table.shape[-2:]]) for table in arguments.get(family.rotary, ())]
-        for block in blocks:
-            checks.check_block(block, reader.parameters, width)
-            formula = Formula(bench.framework, block, reader.parameters)
-            found = formula.on_grid(found, batch, dict(zip(("cos", "sin"), tables, strict=False)))
-        theirs, ours = expected.numpy()[real], found.numpy()[real]
+        def own_code() -> Tensor:
+            out = self.layer(x.clone(), **arguments)  # it may work in place
+            out = out[0] if family.calls.result else out
+            if not bench.framework.is_tensor(out):
+                raise TypeError(f"forward returns a {type(out).__name__}, so the entry needs calls.result")
+            return out
+
+        def by_entry() -> Tensor:
+            out, mask = x, arguments.get(family.calls.mask)
+            batch = batch_of(bench.framework, x, mask, family.calls.mask_form, False)
+            tables = [table.reshape([1, *table.shape[-2:]]) for table in arguments.get(family.rotary, ())]
+            for block in blocks:
+                checks.check_block(block, reader.parameters, width)
+                formula = Formula(bench.framework, block, reader.parameters)
+                out = formula.on_grid(out, batch, dict(zip(("cos", "sin"), tables, strict=False)))
+            return out
+
+        upstream = bench.tensor(self.random.normal(size=x.shape) * real[..., None])
+
+        def values(run: Callable[[], Tensor]) -> np.ndarray:
+            if not gradients:
+                return run().numpy()[real]
+            found = bench.gradients(lambda: (run() * upstream).sum(), [x, *reader.parameters.values()])
+            return np.concatenate(found, None)
+
+        theirs, ours = values(own_code), values(by_entry)
         return float(np.abs(ours - theirs).max() / np.abs(theirs).max())

@@ -20,6 +20,7 @@ class Layer(nn.Layer):
 
 class RegisteredTest(RegisteredSuite, PaddleTest):
     library, support, nn, Layer = fusedlayers_paddle, support, nn, Layer
+    no_grad = paddle.no_grad
 
     def stock(self):
         return randomized(Layer())

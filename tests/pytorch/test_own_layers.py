@@ -37,6 +37,7 @@ class Layer(nn.Module):
 
 class RegisteredTest(RegisteredSuite, TorchTest):
     library, support, nn, Layer = fusedlayers_torch, support, nn, Layer
+    no_grad = torch.inference_mode
 
     def stock(self):
         return randomized(Layer()).to(DEVICE)

@@ -61,7 +61,8 @@ def build(layer, nn, rate):
 
 
 def compute(layer, softmax, x, keep, keeps_sign):
-    q, k, v = layer.qkv(layer.norm1(x)).reshape([*x.shape[:2], 3 * HEADS, -1]).swapaxes(1, 2).chunk(3, 1)
+    qkv = getattr(layer, "quirk_of_qkv", lambda qkv: qkv)(layer.qkv(layer.norm1(x)))
+    q, k, v = qkv.reshape([*x.shape[:2], 3 * HEADS, -1]).swapaxes(1, 2).chunk(3, 1)
     scores = q @ k.swapaxes(2, 3) * (WIDTH // HEADS) ** -0.5
     scores = scores if keep is None else scores + (keep.to(x.dtype)[:, None, None] - 1) * 1e9
     x = x + layer.drop(layer.out((softmax(scores, -1) @ v).swapaxes(1, 2).flatten(2)))
@@ -69,7 +70,7 @@ def compute(layer, softmax, x, keep, keeps_sign):
 
 
 class RegisteredSuite:
-    """A subclass gives `library`, its test `support`, `nn`, its `Layer`, and `stock()` and `inputs()`."""
+    """A subclass gives `library`, its test `support`, `nn`, `no_grad`, `Layer`, `stock()` and `inputs()`."""
 
     def setUp(self):
         self.enterContext(mock.patch.object(self.library.own_layers.OWN_LAYERS, "registered", []))
@@ -108,6 +109,16 @@ class RegisteredSuite:
         with self.assertRaisesRegex(FamilyMismatch, f"entry for Layer does not match its code: {message}"):
             self.library.patch_model(model)
         self.assertEqual(list(map(type, model.children())), classes)
+
+    @for_each(
+        detached=(lambda qkv: (qkv + qkv.detach()) / 2, "in the gradients, the attention block differs"),
+        clamped=(lambda qkv: qkv.clip(-8, 8), "with large values, the attention block differs"),
+    )
+    def test_what_small_outputs_do_not_show_is_refused(self, case):
+        layer = self.Layer()
+        layer.quirk_of_qkv = case[0]
+        with self.no_grad(), self.assertRaisesRegex(FamilyMismatch, case[1]):
+            self.library.patch_model(layer)
 
     def test_a_malformed_entry_is_named(self):
         family = entry(self.Layer)
