@@ -147,6 +147,10 @@ class TorchBench(Bench):
             for module in layer.modules()
             for table in map(vars(module).get, KINDS.hooks)  # type: ignore[misc]
         }
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            if tensor.is_meta:
+                ones = torch.ones_like(tensor, device="cpu")
+                tables[id(tensor)] = nn.Parameter(ones, False) if isinstance(tensor, nn.Parameter) else ones
         return copy.deepcopy(layer, tables).to("cpu", torch.float64).requires_grad_(False)
 
     def keeping_generator(self) -> AbstractContextManager[Any]:
@@ -167,7 +171,7 @@ class TorchBench(Bench):
                 leaf.requires_grad_(False)
 
     def verify(self, layer: Any, family: Family) -> None:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
             super().verify(layer, family)
 
 

@@ -258,3 +258,11 @@ class UnusualLayerTest(TorchTest):
         with self.on_triton():
             found = torch.compile(patched(stock), fullgraph=True, dynamic=True, backend="aot_eager")(*inputs)
         torch.testing.assert_close(found, stock(*inputs))
+
+    def test_patching_on_the_meta_device(self):
+        stock = self.stock()
+        with torch.device("meta"):
+            fused = Sdpa()
+            self.assertEqual(patch_model(fused), 1)
+        fused.load_state_dict(stock.state_dict(), assign=True)
+        self.assert_matches_stock(stock, {"x": random_tensor(2, 5, WIDTH)}, fused=fused)
