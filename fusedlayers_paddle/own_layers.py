@@ -84,7 +84,9 @@ class PaddleBench(Bench):
     framework, kinds = PADDLE, _KINDS
 
     def copy(self, layer: nn.Layer) -> nn.Layer:
-        twin = copy.deepcopy(layer)
+        # Under `LazyGuard`, the layer's own have no values to copy.
+        fresh = {id(one): nn.Parameter(self.tensor(np.ones(one.shape))) for one in layer.parameters()}
+        twin = copy.deepcopy(layer, fresh)
         twin.to(device="cpu", dtype="float64")
         for sublayer in twin.sublayers(True):
             for name in KINDS.hooks:

@@ -32,3 +32,11 @@ class RegisteredTest(RegisteredSuite, PaddleTest):
         stock, inputs = randomized(Layer()), self.inputs()
         static = paddle.jit.to_static(patched(stock), full_graph=True, backend=None)
         self.assert_close({"output": static(*inputs.values()).numpy()}, {"output": stock(**inputs).numpy()})
+
+    def test_patching_before_the_parameters_have_values(self):
+        with paddle.LazyGuard():
+            layer = Layer()
+        self.assertEqual(fusedlayers_paddle.patch_model(layer), 1)
+        for parameter in layer.parameters():
+            parameter.initialize()
+        self.assert_matches_stock(self.stock(), self.inputs(), fused=randomized(layer))
