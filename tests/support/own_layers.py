@@ -63,7 +63,7 @@ def build(layer, nn, rate):
 def compute(layer, softmax, x, keep, keeps_sign):
     qkv = getattr(layer, "quirk_of_qkv", lambda qkv: qkv)(layer.qkv(layer.norm1(x)))
     q, k, v = qkv.reshape([*x.shape[:2], 3 * HEADS, -1]).swapaxes(1, 2).chunk(3, 1)
-    scores = q @ k.swapaxes(2, 3) * (WIDTH // HEADS) ** -0.5
+    scores = q @ k.swapaxes(2, 3) * getattr(layer, "scaling", (WIDTH // HEADS) ** -0.5)
     scores = scores if keep is None else scores + (keep.to(x.dtype)[:, None, None] - 1) * 1e9
     x = x + layer.drop(layer.out((softmax(scores, -1) @ v).swapaxes(1, 2).flatten(2)))
     return (x + layer.down(layer.drop(layer.act(layer.up(layer.norm2(x)))))) * (1 if keeps_sign else -1)
@@ -119,6 +119,11 @@ class RegisteredSuite:
         layer.quirk_of_qkv = case[0]
         with self.no_grad(), self.assertRaisesRegex(FamilyMismatch, case[1]):
             self.library.patch_model(layer)
+
+    def test_a_learned_scale_gets_its_gradient(self):
+        stock = self.stock()
+        stock.scaling = self.nn.Parameter(self.support.random_tensor(1))
+        self.assert_matches_stock(stock, self.inputs(), expected=["portable"] * 2)
 
     def test_a_malformed_entry_is_named(self):
         family = entry(self.Layer)
