@@ -69,7 +69,7 @@ def _names_from_environment() -> tuple[str, ...]:
 
 # Process-wide rather than thread-local, so that autograd's threads see them.
 named_backends = _names_from_environment()
-_open_traces: dict[int, list[Call]] = {}
+_listeners: dict[int, Callable[[tuple[Call, ...]], None]] = {}
 machine_refusals: set[str] = set()  # the reasons that `choose` has warned of
 
 
@@ -85,14 +85,21 @@ def use_backend(*names: str) -> Iterator[None]:
 
 
 @contextmanager
+def listening(listener: Callable[[tuple[Call, ...]], None]) -> Iterator[None]:
+    """Hand `listener` the calls as they are made, on the thread that makes them."""
+    _listeners[id(listener)] = listener
+    try:
+        yield
+    finally:
+        del _listeners[id(listener)]
+
+
+@contextmanager
 def trace() -> Iterator[list[Call]]:
     """Collect a `Call` for each op that runs forward inside the context."""
     calls: list[Call] = []
-    _open_traces[id(calls)] = calls
-    try:
+    with listening(calls.extend):
         yield calls
-    finally:
-        del _open_traces[id(calls)]
 
 
 def record(call: Call) -> None:
@@ -100,9 +107,9 @@ def record(call: Call) -> None:
 
 
 def record_all(made: tuple[Call, ...]) -> None:
-    if _open_traces:
-        for calls in tuple(_open_traces.values()):
-            calls += made
+    if _listeners:
+        for listener in tuple(_listeners.values()):
+            listener(made)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from fusedlayers.adapter.explanation import NOT_PATCHED, UNSUPPORTED, Explanatio
 from fusedlayers.adapter.modules import unfused_layers
 from fusedlayers_paddle import functional
 from fusedlayers_paddle.incubate_encoder_layer import PatchedIncubateEncoderLayer
+from fusedlayers_paddle.kinds import KINDS
 from fusedlayers_paddle.layer_inputs import check_model
 from fusedlayers_paddle.own_layers import OWN_LAYERS
 
@@ -45,6 +46,7 @@ def explain(model: nn.Layer, /, *example_inputs: Any, **example_kwargs: Any) -> 
         lambda: model(*example_inputs, **example_kwargs),
         model,
         layers,
+        KINDS.children,
         "register_forward_post_hook",
         lambda layer: UNSUPPORTED if layer in others else NOT_PATCHED,
     )

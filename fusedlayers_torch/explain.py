@@ -8,6 +8,7 @@ from torch import nn
 from fusedlayers.adapter.explanation import NOT_PATCHED, UNSUPPORTED, Explanation, explain_run
 from fusedlayers.adapter.modules import unfused_layers
 from fusedlayers_torch import functional, hf
+from fusedlayers_torch.kinds import KINDS
 from fusedlayers_torch.own_layers import OWN_LAYERS
 from fusedlayers_torch.patch import check_model
 
@@ -42,6 +43,7 @@ def explain(model: nn.Module, /, *example_inputs: Any, **example_kwargs: Any) ->
         lambda: model(*example_inputs, **example_kwargs),
         model,
         layers,
+        KINDS.children,
         "register_forward_hook",
         lambda layer: UNSUPPORTED if layer in others else NOT_PATCHED,
     )

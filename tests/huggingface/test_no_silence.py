@@ -7,12 +7,14 @@ from unittest import mock
 import torch
 import transformers
 
-from fusedlayers import FamilyMismatch, dispatch, use_backend
+from fusedlayers import FamilyMismatch, dispatch, trace, use_backend
 from fusedlayers_torch import explain, framework, hf, patch_model, register_family
 from fusedlayers_torch.hf.families import BERT
 from fusedlayers_torch.hf.tables.base_model import copy
 from tests.huggingface.support import FUSED, HuggingFaceTest, model_inputs, stock_model
+from tests.huggingface.test_flattened import as_if_loaded_with
 from tests.pytorch.support import DEVICE, patched
+from tests.support.environment import for_each
 
 
 def automatic(op, chip, dtype, obstacle):
@@ -63,6 +65,31 @@ class ExplainTest(HuggingFaceTest):
         with use_backend("triton"):
             report = explain(patched(stock_model(layers=1)), transformers.BatchEncoding(model_inputs()))
         self.assertEqual([(call.layer, call.backend) for call in report], [("encoder.layer.0", "triton")] * 2)
+
+    def assert_reports_the_real_call(self, model, inputs):
+        with use_backend("triton", "portable"), torch.no_grad():
+            with trace() as calls:
+                model(**inputs)
+            report = explain(model, inputs)
+        self.assertEqual([call[1:] for call in report], calls)
+        expected = [(f"encoder.layer.{layer}", "triton") for layer in (0, 0, 1, 1)]
+        self.assertEqual([(call.layer, call.backend) for call in report], expected)
+
+    @for_each(flex="flex_attention", flash="flash_attention_2")
+    def test_it_reports_the_route_of_the_real_call(self, implementation):
+        model = patched(as_if_loaded_with(stock_model().eval(), implementation), skip_padding=True)
+        self.assert_reports_the_real_call(model, model_inputs())
+        bounds = {"cu_seq_lens_q": torch.tensor([0, 4, 13], device=DEVICE), "max_length_q": 9}
+        self.assert_reports_the_real_call(model, model_inputs(padding=None, batch=1) | bounds)
+
+    def test_it_names_each_layer_in_training(self):
+        model = patched(stock_model(layers=5))
+        model.embeddings.register_forward_hook(lambda *_: None)  # the stock loop then runs the layers
+        with use_backend("triton"):
+            report = explain(model, model_inputs(batch=1))
+        self.assertEqual(
+            [call.layer for call in report], [f"encoder.layer.{call // 2}" for call in range(10)]
+        )
 
     def test_an_unsupported_model_and_an_unpatched_one(self):
         gpt = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)).to(DEVICE)

@@ -9,7 +9,7 @@ from paddle import nn
 
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.ops.program import Program
-from fusedlayers_paddle import FusedFeedForward, patch_model, release_plans, warm_up
+from fusedlayers_paddle import FusedFeedForward, explain, patch_model, release_plans, warm_up
 from tests.paddlepaddle.support import (
     SMALL,
     PaddleTest,
@@ -117,6 +117,14 @@ class RepeatedCallsTest(PaddleTest):
                 release_plans()
                 model(src)
                 self.assertEqual(plans.call_count, 1)
+
+    def test_explain_leaves_a_stack_whole(self):
+        model = nn.TransformerEncoder(stock_layer(), 2)
+        patch_model(model)
+        with self.on_triton(), paddle.no_grad(), counted(Program, "forward") as programs:
+            report = explain(model, batch_of(5, 5)["src"])
+        self.assertEqual(programs.call_count, 1)
+        self.assertEqual([call.layer for call in report], ["layers.0"] * 2 + ["layers.1"] * 2)
 
     def test_a_patch_that_raises_changes_nothing(self):
         model = stock_stack()

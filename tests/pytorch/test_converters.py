@@ -3,12 +3,14 @@
 import copy
 import pickle
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
 
 from fusedlayers import use_backend
-from fusedlayers_torch import FusedTransformerEncoderLayer, explain, patch_model, unpatch_model
+from fusedlayers.ops.program import Program
+from fusedlayers_torch import FusedTransformerEncoderLayer, explain, functional, patch_model, unpatch_model
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -79,6 +81,27 @@ class ConversionTest(TorchTest):
         self.assertEqual([row[:3] for row in report], expected)
         self.assertRegex(str(report), r"layers.0 +mlp +portable +linear2 has a hook")
         self.assertFalse(any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.layers))
+
+    def test_explain_leaves_stacks_whole_and_tells_them_apart(self):
+        model = nn.Sequential(stock_encoder(), stock_encoder())
+        patch_model(model)
+        spy = mock.patch.object(Program, "forward", autospec=True, side_effect=Program.forward)
+        with use_backend("triton"), torch.no_grad(), spy as programs:
+            report = explain(model, layer_inputs()["src"])
+        self.assertEqual(programs.call_count, 2)
+        names = [f"{stack}.layers.{layer}" for stack in (0, 1) for layer in (0, 0, 1, 1)]
+        self.assertEqual([call.layer for call in report], names)
+
+    def test_explain_gives_a_block_function_to_the_layer_that_calls_it(self):
+        model = stock_encoder()
+        patch_model(model)
+        weight = torch.eye(SMALL.width, device=model.layers[0].linear2.weight.device)
+        model.layers[0].linear2.register_forward_hook(
+            lambda *call: functional.mlp_block(call[2], weight, weight)
+        )
+        with use_backend("triton"):
+            report = explain(model, layer_inputs()["src"])
+        self.assertEqual([call.layer for call in report], ["layers.0"] * 3 + ["layers.1"] * 2)
 
 
 class StackTest(TorchTest):
