@@ -5,6 +5,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from fusedlayers.adapter.buffers import keep_bindings
 from fusedlayers_paddle.layer_inputs import check_model
 
 
@@ -26,9 +27,12 @@ def warm_up(model: nn.Layer, /, *example_inputs: Any, **kwargs: Any) -> None:
         if tensor.stop_gradient
     ]
     states = [(tensor, tensor.detach().clone()) for tensor in (*model.buffers(), *statistics)]
+    bindings = [keep_bindings(layer) for layer in model.sublayers(True)]
     try:
         model(*example_inputs, **kwargs)
     finally:
+        for restore in bindings:
+            restore()
         with paddle.no_grad():
             for tensor, values in states:
                 paddle.assign(values, tensor)

@@ -118,6 +118,24 @@ class RepeatedCallsTest(PaddleTest):
                 model(src)
                 self.assertEqual(plans.call_count, 1)
 
+    def test_warm_up_restores_buffers_that_forward_assigns(self):
+        class Stateful(nn.Layer):
+            def __init__(self):
+                super().__init__()
+                self.length = 2
+                self.register_buffer("table", paddle.arange(2))
+
+            def forward(self, x):
+                self.length, self.table, self.new = 5, paddle.arange(5), x
+                return x
+
+        last = Stateful()
+        table = last.table
+        with self.on_triton():
+            warm_up(nn.Sequential(patched(stock_layer()), last), batch_of(5, 5)["src"])
+        self.assertIs(last.table, table)
+        self.assertEqual((last.length, len(last.buffers())), (2, 1))
+
     def test_explain_leaves_a_stack_whole(self):
         model = nn.TransformerEncoder(stock_layer(), 2)
         patch_model(model)

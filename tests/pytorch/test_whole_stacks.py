@@ -163,7 +163,44 @@ class SeveralCallsTest(TorchTest):
                 self.assertEqual(peak_and_leftover(lambda: results(self.fused, self.batches[2]))[1], 0)
 
 
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.length = 2
+        self.register_buffer("table", torch.arange(2))
+        self.register_buffer("unset", None)
+        self.register_buffer("resized", torch.ones(1))
+        self.register_buffer("expanded", torch.arange(4).expand(2, 4))
+        with torch.inference_mode():
+            self.register_buffer("constant", torch.ones(1))
+
+    def forward(self, x):
+        self.length, self.unset = 5, x
+        self.register_buffer("table", torch.arange(5), persistent=False)
+        self.register_buffer("new", x)
+        self.resized.resize_(3).zero_()
+        self.expanded[0] += 1
+        return x
+
+
 class WarmUpTest(TorchTest):
+    def test_it_restores_buffers_of_every_kind(self):
+        model = nn.Sequential(patched(deep_encoder(1)), Stateful())
+        table = model[1].table
+        with self.on_triton():
+            warm_up(model, layer_inputs(CASE)["src"])
+        torch.testing.assert_close(model[1].state_dict(), Stateful().state_dict(), atol=0, rtol=0)
+        self.assertIs(model[1].table, table)
+        self.assertEqual((model[1].length, model[1].expanded.stride()), (2, (0, 1)))
+
+    def test_a_lazy_batch_norm_has_seen_no_batch(self):
+        model = nn.Sequential(patched(deep_encoder(1)), nn.LazyBatchNorm1d(device=DEVICE))
+        with self.on_triton():
+            warm_up(model, layer_inputs(CASE)["src"])
+        fresh = nn.BatchNorm1d(CASE.length, device=DEVICE)
+        torch.testing.assert_close(model[1].state_dict(), fresh.state_dict(), atol=0, rtol=0)
+        self.assertFalse(model[1]._forward_pre_hooks)
+
     def test_it_plans_backward_too_and_changes_nothing(self):
         model = nn.Sequential(patched(deep_encoder(2, dropout=0.1)), nn.BatchNorm1d(CASE.length)).to(DEVICE)
         state, src = copy.deepcopy(model.state_dict()), layer_inputs(CASE)["src"]
