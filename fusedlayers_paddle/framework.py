@@ -194,7 +194,9 @@ class PaddleFramework(Framework):
         return paddle.arange(count, dtype=like.dtype, device=_place(like))
 
     def unflatten(self, x: Tensor, rows: int, columns: int) -> Tensor:
-        return x.reshape([0] * (x.ndim - 1) + [rows, columns])  # 0 keeps a size, even an unknown one
+        # 0 keeps a size, even an unknown one, unless the tensor is empty.
+        leading = x.shape[:-1] if 0 in x.shape else [0] * (x.ndim - 1)
+        return x.reshape([*leading, rows, columns])
 
     def log_softmax(self, x: Tensor) -> Tensor:
         return x - paddle.logsumexp(x, -1, keepdim=True)  # its own clips at -64 on the CPU
@@ -221,12 +223,16 @@ class PaddleFramework(Framework):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
-    def norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
-        if not rms:
+    def plain_norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+    ) -> Tensor:
+        if not rms and x.ndim > 1 and eps <= 1e-3:  # Paddle's own norm refuses the rest
             return F.layer_norm(x, x.shape[-1], weight, bias, eps)
         wide = self.widened(x)
+        wide = wide if rms else wide - wide.mean(-1, keepdim=True)
         normed = wide * ((wide * wide).mean(-1, keepdim=True) + eps).rsqrt()
-        return (normed if weight is None else normed * self.widened(weight)).astype(x.dtype)
+        scaled = normed if weight is None else normed * self.widened(weight)
+        return (scaled if bias is None else scaled + self.widened(bias)).astype(x.dtype)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)

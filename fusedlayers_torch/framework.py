@@ -203,7 +203,9 @@ class TorchFramework(Framework):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
 
-    def norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    def plain_norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+    ) -> Tensor:
         return (
             F.rms_norm(x, x.shape[-1:], weight, eps)
             if rms

@@ -175,9 +175,18 @@ class Framework(ABC):
         """With the weight as this framework stores it."""
 
     @abstractmethod
-    def norm(
+    def plain_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Over the last axis, for tensors of one dtype."""
+
+    def norm(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+        """The kernels take any mix of dtypes, but a framework takes only some, which differ by device."""
+        if (weight is None or weight.dtype == x.dtype) and (bias is None or bias.dtype == x.dtype):
+            return self.plain_norm(x, weight, bias, eps, rms)
+        weight, bias = (None if vector is None else self.widened(vector) for vector in (weight, bias))
+        out = self.plain_norm(self.widened(x), weight, bias, eps, rms)
+        return out if self.conditions(x).precision.float32_norms else self.cast(out, x.dtype)
 
     @abstractmethod
     def dropout(self, x: Tensor, rate: float) -> Tensor: ...

@@ -24,7 +24,14 @@ from fusedlayers.encoder.formulas import Formula
 from fusedlayers.encoder.masks import batch_of, mask_problem
 from fusedlayers.encoder.prepare import job_for
 from fusedlayers.encoder.route import Style
-from fusedlayers.functional.checks import ArgumentError, Checks, check_choice, check_count, check_number
+from fusedlayers.functional.checks import (
+    ArgumentError,
+    Checks,
+    check_choice,
+    check_count,
+    check_flag,
+    check_number,
+)
 from fusedlayers.ops.residual_norm import ResidualNorm, ResidualNormInputs, ResidualNormOptions
 from fusedlayers.runtime.host import Tensor
 
@@ -77,8 +84,8 @@ def _common(given: Mapping[str, Tensor], first: str, last: str, frame: Frame) ->
         Projection(f"{name}_weight", f"{name}_bias" if f"{name}_bias" in given else None, frame.out_first)
         for name in (first, last)
     ]
-    norm = _norm(given, frame.norm, frame.eps, frame.norm_first)
-    return (projections[0],), projections[1], norm, bool(frame.norm_first)
+    norm_first = check_flag("norm_first", frame.norm_first)
+    return (projections[0],), projections[1], _norm(given, frame.norm, frame.eps, norm_first), norm_first
 
 
 def _rate(name: str, value: float) -> float:
@@ -117,7 +124,8 @@ def mlp_block(
     check_choice("activation", activation, ACTIVATIONS)
     given = _given(checks, tensors, ("up_weight", "down_weight"))
     rates = _rate("activation_dropout", inner_dropout), _rate("dropout", frame.dropout)
-    block = MlpBlock(*_common(given, "up", "down", frame), *rates, activation, bool(gated))  # type: ignore[call-arg]
+    gated = check_flag("gated", gated)
+    block = MlpBlock(*_common(given, "up", "down", frame), *rates, activation, gated)  # type: ignore[call-arg]
     rows = x if x.ndim == 3 else x.reshape([1, math.prod(x.shape[:-1]), x.shape[-1]])
     out = _run(framework, block, given, rows, Batch(framework), {}, Formula.mlp)
     return out if x.ndim == 3 else out.reshape(x.shape)
@@ -137,28 +145,41 @@ def _head_layout(settings: Attending, width: int) -> HeadLayout:
     return HeadLayout(heads, key_heads, width // heads, float(scale), window)
 
 
+def _for_each_key(framework: Framework, x: Tensor, mask: Any) -> Any:
+    """With four axes and a column for each key. A bad mask stays as it is, for the error to describe."""
+    if not framework.is_tensor(mask):
+        return mask
+    full = mask
+    while full.ndim < 4:
+        full = full[None]
+    if full.shape[-1] == 1:
+        full = full.expand([*full.shape[:-1], x.shape[1]])
+    return mask if mask_problem(framework, x, full, SCORES) else full
+
+
 def _padded_batch(checks: Checks, masks: Tensors, settings: Attending) -> Batch:
     framework, _, x = checks
     if x.ndim != 3:
         raise ArgumentError(
             f"without cu_seqlens, x must be [batch, length, width], but has shape {list(x.shape)}"
         )
-    for name, form in (("key_padding_mask", PADDING), ("attn_mask", SCORES)):
-        if masks[name] is not None and (problem := mask_problem(framework, x, masks[name], form)):
+    given: Any = masks["attn_mask"]
+    padding, mask = masks["key_padding_mask"], _for_each_key(framework, x, given)
+    for name, tensor, form in (("key_padding_mask", padding, PADDING), ("attn_mask", mask, SCORES)):
+        if tensor is not None and (problem := mask_problem(framework, x, tensor, form)):
             raise ArgumentError(f"{name} {problem}")
-    padding, mask = masks["key_padding_mask"], masks["attn_mask"]
     if padding is not None and framework.dtype_name(padding) != "bool":
         raise ArgumentError(f"key_padding_mask must be boolean, but has dtype {padding.dtype}")
-    if mask is not None and mask.ndim > 2 and mask.shape[-3] not in (1, settings.heads):
+    if mask is not None and mask.shape[1] not in (1, settings.heads):
         raise ArgumentError(
-            f"attn_mask must have 1 or {settings.heads} heads, but has shape {list(mask.shape)}"
+            f"attn_mask must have 1 or {settings.heads} heads, but has shape {list(given.shape)}"
         )
     own = batch_of(framework, x, mask, SCORES, False)
     if padding is None:
-        own.causal = bool(settings.causal)
+        own.causal = settings.causal
         return own
     full = own.mask if own.key_mask is None else own.key_mask[:, None, None]
-    return Batch(framework, padding, full, causal=bool(settings.causal), skips_padding=settings.skip_padding)
+    return Batch(framework, padding, full, causal=settings.causal, skips_padding=settings.skip_padding)
 
 
 def _flat_batch(checks: Checks, masks: Tensors, settings: Attending) -> Batch:
@@ -179,7 +200,7 @@ def _flat_batch(checks: Checks, masks: Tensors, settings: Attending) -> Batch:
             raise ArgumentError(f"cu_seqlens must rise from 0 to {x.shape[0]} in steps of at most max_seqlen")
     if longest * (bounds.shape[0] - 1) < x.shape[0]:
         raise ArgumentError(f"max_seqlen={longest} is too small for {x.shape[0]} tokens in these sequences")
-    return Batch.flat(framework, bounds, longest, x.shape[0], bool(settings.causal))
+    return Batch.flat(framework, bounds, longest, x.shape[0], settings.causal)
 
 
 def _through_grid(formula: Formula, x: Tensor, batch: Batch, terms: Mapping[str, Tensor]) -> Tensor:
@@ -208,6 +229,7 @@ def attention_block(
     checks = Checks(framework, "x", x)
     checks.main(2)
     check_skip_padding(settings.skip_padding)
+    settings = settings._replace(causal=check_flag("is_causal", settings.causal))
     given = _given(checks, tensors, ("qkv_weight", "out_weight"))
     heads = _head_layout(settings, given["out_weight"].shape[1 if frame.out_first else 0])
     rates = _rate("attention_dropout", settings.dropout), _rate("dropout", frame.dropout)
@@ -249,7 +271,8 @@ def residual_norm(
     out = framework.run_op(ResidualNorm, options, ResidualNormInputs(x, residual, weight, shift, bias))
     if out is not None:
         return out
-    branch = framework.dropout(x if bias is None else x + framework.cast(bias, x.dtype), rate)
-    return framework.norm(
-        residual + framework.cast(branch, residual.dtype), weight, shift, described.eps, described.rms
-    )
+    with framework.without_autocast(x):
+        branch = framework.widened(x) if bias is None else framework.widened(x) + framework.widened(bias)
+        summed = framework.widened(residual) + framework.dropout(branch, rate)
+        out = framework.norm(summed, weight, shift, described.eps, described.rms)
+        return framework.cast(out, x.dtype) if dtype == framework.dtype_name(x) else out

@@ -54,6 +54,14 @@ def as_integer(name: str, value: Any) -> int:
     return int(number)
 
 
+def check_flag(name: str, value: Any) -> bool:
+    """Returns it as a Python bool."""
+    flag = _plain(value)
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+    return flag
+
+
 def check_number(name: str, value: Any, lowest: float, highest: float = math.inf) -> float:
     """Returns it as a Python number."""
     number = as_number(name, value)

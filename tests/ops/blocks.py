@@ -1,6 +1,7 @@
 """`attention_block`, `mlp_block` and `residual_norm`, against formulas that share no code with them."""
 
 import functools
+import itertools
 
 import numpy as np
 
@@ -11,11 +12,11 @@ WIDTH, HEADS, KEY_HEADS, SIZE, LENGTHS = 24, 4, 2, 8, (70, 3, 21)
 REAL = np.arange(max(LENGTHS)) < np.array(LENGTHS)[:, None]
 
 
-def normed(x, weight, bias, kind):
+def normed(x, weight, bias, kind, eps=1e-5):
     if kind is None:
         return x
     x = x if kind == "rms" else x - x.mean(-1, keepdim=True)
-    x = x * ((x * x).mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+    x = x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt() * weight
     return x if bias is None else x + bias
 
 
@@ -152,6 +153,75 @@ class BlockSuite(OpSuite):
             backend=backend,
         )
 
+    @for_each(triton="triton", portable="portable")
+    def test_residual_norm_of_one_row_and_with_a_large_eps(self, backend):
+        draw = Draws()
+        for leading, eps in (((), 1e-5), ((3,), 0.1)):
+            arguments = {"x": draw(*leading, WIDTH), "residual": draw(*leading, WIDTH)}
+            self.assert_matches(
+                functools.partial(self.functional.residual_norm, eps=eps),
+                lambda x, residual, norm_weight, norm_bias, eps=eps: normed(
+                    residual + x, norm_weight, norm_bias, "layer", eps
+                ),
+                arguments | {"norm_weight": draw(WIDTH), "norm_bias": draw(WIDTH)},
+                backend=backend,
+            )
+
+    @for_each(triton="triton", portable="portable")
+    def test_residual_norm_with_mixed_dtypes(self, backend):
+        draw, names = Draws("float16"), ("residual", "norm_weight", "norm_bias")
+        for dtypes in itertools.product(("float16", "float32"), repeat=3):
+            arguments = {"x": draw(3, WIDTH), "bias": draw(WIDTH)}
+            for name, shape, dtype in zip(names, ((3, WIDTH), (WIDTH,), (WIDTH,)), dtypes, strict=True):
+                arguments[name] = draw(*shape, dtype=dtype)
+            with self.subTest(dtypes):
+                found, _ = self.assert_matches(
+                    self.functional.residual_norm,
+                    lambda x, bias, residual, norm_weight, norm_bias: normed(
+                        residual + x + bias, norm_weight, norm_bias, "layer"
+                    ),
+                    arguments,
+                    "float16",
+                    backend,
+                )
+                self.assertEqual(self.dtype_of(found["output 0"]), dtypes[0])
+
+    @for_each(triton="triton", portable="portable")
+    def test_attention_with_a_mask_that_broadcasts(self, backend):
+        draw, function = Draws(), self.attention()
+        formula = functools.partial(self.attention_formula, np.zeros((1, 1)))
+        for shape in ((), (5,), (5, 1), (2, 1, 1, 1), (HEADS, 1, 1)):
+            # Softmax ignores a mask that is equal for all keys, so its gradient would be only rounding.
+            arguments = {"attn_mask": draw(*shape)._replace(trainable=shape == (5,))}
+            with self.subTest(shape):
+                arguments |= self.attention_arguments(draw, 2, 5)
+                self.assert_matches(function, formula, arguments, backend=backend)
+
+    @for_each(triton="triton", portable="portable")
+    def test_attention_with_no_tokens(self, backend):
+        draw, cases = Draws(), [((0,), {"cu_seqlens": np.zeros(2, np.int32), "max_seqlen": 1})]
+        for grid in ((0, 5), (2, 0)):
+            padding = {"key_padding_mask": np.zeros(grid, bool), "skip_padding": True}
+            cases += [(grid, {}), (grid, padding), (grid, {"attn_mask": np.ones((1, 1), bool)})]
+        for (leading, masks), is_plain in itertools.product(cases, (True, False)):
+            table = self.tensor(np.ones((leading[-1], SIZE)), "float32")
+            options = {} if is_plain else {"is_causal": True, "window": 2, "rotary": (table, table)}
+            arguments = self.attention_arguments(draw, *leading) | masks
+            with self.subTest((leading, *masks, *options)), self.served_by(backend):
+                found = self.arrays(self.results(self.attention(**options), arguments))
+                self.assertEqual(found["output 0"].shape, (*leading, WIDTH))
+                self.assertEqual([name for name, values in found.items() if values.any()], [])
+
+    def test_a_flag_must_be_a_bool(self):
+        draw = Draws()
+        attention = self.attention(), self.attention_arguments(draw, 2, 5)
+        weights = {name: draw(WIDTH, WIDTH) for name in ("up_weight", "down_weight")}
+        mlp = self.functional.mlp_block, {"x": draw(2, WIDTH), **weights}
+        for call, flag in ((attention, "is_causal"), (mlp, "gated")):
+            self.assert_refused(
+                *call, [({name: "no"}, f"{name} must be a bool") for name in (flag, "norm_first")]
+            )
+
     def test_bad_arguments_are_named(self):
         draw = Draws()
         rows, bounds = {"x": draw(9, WIDTH), "max_seqlen": 5}, np.array([0, 5, 9])
@@ -170,6 +240,7 @@ class BlockSuite(OpSuite):
                 ({"key_padding_mask": np.ones((2, 4), bool)}, "key_padding_mask must have shape"),
                 ({"key_padding_mask": np.ones((2, 5), np.int64)}, "key_padding_mask must be boolean"),
                 ({"attn_mask": draw(3, 5, 5)}, "attn_mask must have 1 or 4 heads"),
+                ({"attn_mask": draw(3, 1)}, r"attn_mask must broadcast to .*, but has shape \[3, 1\]"),
                 ({"rotary": (None,)}, "rotary must be the pair"),
                 (rows, "without cu_seqlens, x must be"),
                 ({"cu_seqlens": bounds}, "with cu_seqlens, x must be"),
