@@ -13,10 +13,10 @@ from fusedlayers.adapter.layer_calls import argument_names
 from fusedlayers.encoder import checks
 from fusedlayers.encoder.description import ATTENTION, MLP, AttentionBlock, Original, kind_of
 from fusedlayers.encoder.families import PADDING, SCORES, VISIBLE, Family, ModuleKinds
-from fusedlayers.encoder.finder import joined
+from fusedlayers.encoder.finder import Finder, joined
 from fusedlayers.encoder.formulas import Formula
 from fusedlayers.encoder.masks import batch_of
-from fusedlayers.encoder.reader import Reader
+from fusedlayers.encoder.reader import Reader, form_found
 from fusedlayers.encoder.watch import Look
 from fusedlayers.runtime.host import Tensor
 
@@ -81,6 +81,10 @@ class Bench(ABC):
         """Zeros for a leaf that gets none. The leaves want gradients only during the call."""
 
     def verify(self, layer: Any, family: Family) -> None:
+        finder = Finder(Reader(self.kinds, Look()), layer, family.module)
+        family = family._replace(
+            attention=form_found(finder, family.attention), mlp=form_found(finder, family.mlp)
+        )
         try:
             with self.keeping_generator():
                 problem = _Comparison(self, self.copy(layer), family).problem()
@@ -239,6 +243,8 @@ class _Comparison:
             angles = np.tile(self.random.uniform(0, 6, (1, real.shape[1], head_size // 2)), 2)
             angles = angles if self.family.model_class else angles[0]
             arguments[self.family.rotary] = tensor(np.cos(angles)), tensor(np.sin(angles))
+        if self.family.model_class and "is_causal" not in self.family.attention.unset:
+            arguments["is_causal"] = False  # or transformers' SDPA makes a call without a mask causal
         if "position_ids" in names and "position_ids" in calls.unused:
             arguments["position_ids"] = tensor(np.arange(real.shape[1])[None])
         return arguments
@@ -261,6 +267,9 @@ class _Comparison:
 
         def by_entry() -> Tensor:
             out, mask = x, arguments.get(family.calls.mask)
+            if family.model_class and family.calls.bias:
+                terms = [term for term in family.calls.bias(self.layer, x, arguments) if term is not None]
+                mask = sum(terms) if terms else None
             batch = batch_of(bench.framework, x, mask, family.calls.mask_form, False)
             tables = [table.reshape([1, *table.shape[-2:]]) for table in arguments.get(family.rotary, ())]
             for block in blocks:

@@ -104,6 +104,13 @@ def _landmarks(entry: Attention | Mlp) -> tuple[str, ...]:
     return (*entry.projections, entry.activation) if has_activation else entry.projections  # type: ignore[union-attr]
 
 
+def form_found(finder: Finder, entry: Any) -> Any:
+    """`entry`, or the `otherwise` of it that the layer has."""
+    while entry.otherwise is not None and not all([finder.exists(path) for path in _landmarks(entry)]):
+        entry = entry.otherwise
+    return entry
+
+
 class Reader(Modules):
     """Collects a `stack`, and the `parameters` that it names, in the order of its blocks."""
 
@@ -140,10 +147,7 @@ class Reader(Modules):
         norm_first = bool(self.setting(layer, setting) if isinstance(setting, str) else setting)
         for kind, entry in ((ATTENTION, family.attention), (MLP, family.mlp)):
             finder = Finder(self, layer, stock.__module__, prefix, family.classes, family.own_norm)
-            while entry.otherwise is not None and not all(
-                [finder.exists(path) for path in _landmarks(entry)]
-            ):
-                entry = entry.otherwise
+            entry = form_found(finder, entry)
             finder.require_methods(entry.methods, stock)
             block: Block | None
             if isinstance(entry, Attention):

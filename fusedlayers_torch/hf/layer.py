@@ -217,6 +217,8 @@ def _run_alone(
         given = _with_bounds(module, x, given, arguments)
     reason = unusual_input(x) or (None if config is None else decoder_use(config, arguments, may_be_causal))
     reason = reason or runner.unknown_argument(arguments)
+    if runner.is_registered and given is not None and family.calls.mask not in runner.names:
+        reason = reason or f"{family.calls.mask} is given, and forward does not name it"
     if module is None and (shared is None or family.calls.bias or may_be_causal):
         reason = reason or f"{family.attention.module} is replaced"
     if reason:

@@ -11,9 +11,12 @@ from fusedlayers import FamilyMismatch, dispatch, trace, use_backend
 from fusedlayers_torch import explain, framework, hf, patch_model, register_family
 from fusedlayers_torch.hf.families import BERT
 from fusedlayers_torch.hf.tables.base_model import copy
+from fusedlayers_torch.hf.tables.rotary import QWEN3
+from fusedlayers_torch.own_layers import verify
 from tests.huggingface.support import FUSED, HuggingFaceTest, model_inputs, stock_model
 from tests.huggingface.test_flattened import as_if_loaded_with
-from tests.pytorch.support import DEVICE, patched
+from tests.huggingface.tiny_models import BY_NAME, tiny_model
+from tests.pytorch.support import DEVICE, patched, randomized
 from tests.support.environment import for_each
 
 
@@ -115,6 +118,24 @@ class RegisteredModelTest(HuggingFaceTest):
             )
         )
         self.assert_skips_padding(stock_model("Splinter", layers=1), model_inputs(), expected=FUSED)
+
+    def test_a_copy_of_a_causal_entry(self):
+        attention = QWEN3.attention._replace(head_norms=(), window="")
+        family = copy(QWEN3, "Llama", "llama", "LlamaDecoderLayer", "LlamaModel")
+        register_family(family._replace(attention=attention))
+        config = transformers.LlamaConfig(
+            vocab_size=50, hidden_size=32, intermediate_size=40, num_hidden_layers=2, num_attention_heads=2
+        )
+        stock, inputs = randomized(transformers.LlamaModel(config)).to(DEVICE), model_inputs()
+        for own in (inputs, {"input_ids": inputs["input_ids"]}):
+            self.assert_model_matches(stock, own | {"use_cache": False})
+
+    @for_each(a_bias="T5 encoder", another_form="DINOv2", a_gate="DINOv3")
+    def test_the_comparison_accepts_an_entry_with(self, name):
+        family, model = BY_NAME[name], tiny_model(name)
+        layer = next(module for module in model.modules() if type(module).__name__ == family.layer_class)
+        verify(layer, family)
+        self.assertRaises(FamilyMismatch, verify, layer, family._replace(norm_first=False))
 
     def test_a_further_keyword_runs_the_layer_s_own_code(self):
         attention = BERT.attention._replace(weights_dropout="attention_dropout", original=None)
