@@ -88,8 +88,8 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
     def _forward(
         self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None
     ) -> Tensor:
-        if isinstance(src, torch.fx.Proxy):
-            return modes.call_in_fx_graph(self, src, mask, padding, is_causal)
+        if (node := modes.call_in_fx_graph(self, src, mask, padding, is_causal)) is not None:
+            return node
         layers: list[Any] = list(self.layers)
         skips = self.skip_padding and padding is not None
         may_be_causal = mask is not None and padding is None and is_causal is None  # the stock loop finds out

@@ -171,8 +171,8 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
     def _forward(
         self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool, batch: Batch | None
     ) -> Tensor:
-        if isinstance(src, torch.fx.Proxy):
-            return modes.call_in_fx_graph(self, src, mask, padding, is_causal)
+        if (node := modes.call_in_fx_graph(self, src, mask, padding, is_causal, batch)) is not None:
+            return node
         if not isinstance(src, Tensor):
             raise TypeError(f"src must be a tensor, not {type(src).__name__}")
         if src.is_nested:

@@ -36,9 +36,16 @@ def transform_in_progress(x: Tensor) -> str | None:
     return None
 
 
-def call_in_fx_graph(module: nn.Module, src: Any, *arguments: Any) -> Any:
-    """`torch.fx` records a stock `torch.nn` module as one call, and would trace into a subclass."""
-    return src.tracer.create_proxy("call_module", src.tracer.path_of_module(module), (src, *arguments), {})
+def call_in_fx_graph(module: nn.Module, *arguments: Any) -> Any:
+    """One node for the module's `_forward`, or None unless `torch.fx` is tracing.
+
+    It traces into all but torch's own modules, so the hooks and a subclass's code are in the graph already.
+    """
+    for argument in arguments:
+        if isinstance(argument, torch.fx.Proxy):
+            tracer: Any = argument.tracer
+            return tracer.create_proxy("get_attr", tracer.path_of_module(module), (), {})._forward(*arguments)
+    return None
 
 
 def global_hooks() -> str | None:

@@ -45,8 +45,9 @@ class PlainOpsTest(TorchTest):
         torch.testing.assert_close(torch.jit.script(self.fused)(self.src), self.expected)
 
     @for_each(layer=stock_layer, stack=stock_encoder)
-    def test_fx_keeps_the_kernels(self, build):
+    def test_fx_keeps_the_kernels_and_runs_a_hook_once(self, build):
         stock = torch.nn.Sequential(build(SMALL))
+        stock[0].register_forward_hook(lambda _, __, out: 2 * out)
         traced = torch.fx.symbolic_trace(patched(stock))
         with self.on_triton():
             torch.testing.assert_close(traced(self.src), stock(self.src))
