@@ -7,7 +7,6 @@ from fusedlayers_torch.hf.tables.base_model import BaseModel
 _HEADS = {
     "ForXVector": "convolves over the padded frames too",
     "ForAudioFrameClassification": "has a loss over all frames",
-    "ForCausalLM": "predicts the first token after left padding from a padded position",
     "DPRReader": "takes a softmax over all positions",
 }
 
@@ -37,6 +36,8 @@ def why_padding_is_read(module: nn.Module, notes: BaseModel | None) -> str | Non
     names, expansion = _stock_names(module), getattr(module, "query_expansion", None)
     if isinstance(expansion, dict) and not expansion.get("attend"):  # sentence-transformers' ColBERT
         return "scores the masked tokens that expand a query"
+    if "GenerationMixin" in names and not getattr(module.config, "is_encoder_decoder", False):
+        return "predicts the first token after left padding from a padded position"
     for suffix, reason in _HEADS.items():
         if any(name.endswith(suffix) for name in names):
             return reason

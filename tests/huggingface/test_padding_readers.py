@@ -43,6 +43,20 @@ class SkipPaddingTest(HuggingFaceTest):
         with torch.no_grad():
             self.assert_model_matches(stock, model_inputs(), fused=fused)
 
+    def test_a_language_model_with_a_vision_tower(self):
+        towers = {
+            "vision_config": tiny_model("CLIP vision").config,
+            "text_config": tiny_model("Qwen3").config,
+        }
+        stock = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(**towers))
+        stock, inputs = randomized(stock).to(DEVICE), model_inputs(padding="left") | {"use_cache": False}
+        inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+        fused = copy.deepcopy(stock)
+        with self.warns("skip_padding has no effect on LlavaForConditionalGeneration"):
+            patch_model(fused, skip_padding=True)
+        with self.on_triton(), torch.no_grad():
+            torch.testing.assert_close(fused(**inputs).loss, stock(**inputs).loss)
+
     def test_colbert_s_expanded_queries(self):
         require("sentence_transformers")
         from sentence_transformers import MultiVectorEncoder
