@@ -50,6 +50,7 @@ has_storage = _private("_C._has_storage", lambda x: True)  # `data_ptr` then rai
 is_zero_tensor = _private("Tensor._is_zerotensor", lambda x: not x.data_ptr())
 _functorch_is_active = _private("_C._are_functorch_transforms_active", None)
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 _GLOBAL_HOOKS = [
     getattr(torch_module, f"_global_{name}_hooks", {})
     for name in ("forward", "forward_pre", "backward", "backward_pre")

@@ -17,7 +17,7 @@ from fusedlayers.encoder.job import Job
 from fusedlayers.encoder.prepare import Source, prepare
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.encoder.route import Style
-from fusedlayers_torch import modes
+from fusedlayers_torch import compat, modes
 from fusedlayers_torch.framework import TORCH
 from fusedlayers_torch.hf.batch import (
     MASKED,
@@ -124,6 +124,9 @@ class ModelReader:
         embeds = with_embeddings and not checkpoints
         if embeds and text and reader.is_stock(model, self.home, [text.embeddings], text.methods, stock):
             reader.read_embeddings(model, self.home, text.tables, text.norm, text.dropout)
+        called = () if reader.embeddings else [part for part in (holder, *layers) if part is not model]
+        if any([reader.look.own(part, compat.COMPILED_CALL) is not None for part in called]):
+            return None  # compiled code cannot take its turn in a job that was made outside it
         for index, (layer, runner) in enumerate(zip(layers, runners, strict=True)):
             runner.read_layer(reader, layer, f"{family.layers}.{index}.", windows=True)
         return Style("hidden_states", splits_every_layer=checkpoints, is_optional=True)

@@ -15,6 +15,7 @@ from tests.huggingface.support import (
     stock_model,
     zeroed_at_padding,
 )
+from tests.huggingface.tiny_models import at_real_tokens, tiny_inputs, tiny_model
 from tests.pytorch.support import patched
 from tests.support.environment import for_each, require
 from tests.support.thorough import THOROUGH, if_thorough, thorough
@@ -54,6 +55,15 @@ class EcosystemTest(HuggingFaceTest):
             with torch.compiler.set_stance(stance):
                 inputs = model_inputs(family, batch=batch, length=length)
                 self.assert_model_matches(stock, inputs, fused=fused, expected=FUSED, **reads)
+
+    @for_each(layers=("Qwen3", "layers"), images=("ViT", "layers"), encoder=("CLIP vision", ""))
+    def test_parts_that_are_compiled_in_place(self, case):
+        name, path = case
+        stock = tiny_model(name)
+        fused, inputs = patched(stock, skip_padding=True), tiny_inputs(name, stock)
+        for part in fused.get_submodule(path) if path else [fused.encoder]:
+            part.compile(fullgraph=True, backend=COMPILER)
+        self.assert_model_matches(stock, inputs, fused=fused, read=at_real_tokens)
 
     def test_a_method_that_is_replaced_after_compiling_is_called(self):
         self.assert_noticed(
