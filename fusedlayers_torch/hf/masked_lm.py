@@ -21,6 +21,7 @@ from fusedlayers_torch.losses import linear_cross_entropy
 
 SUFFIX = "ForMaskedLM"
 FUSED_LOSS = "_fused_loss"  # an attribute of the model
+_LOSSES = "transformers.loss.loss_utils"
 _IGNORED = -100
 _ROW_STEP = 256  # the loss is planned for each number of rows, so ignored rows are added to make it recur
 _GELU = "the exact GELU"
@@ -90,7 +91,8 @@ def _change(module: nn.Module, path: str, home: str) -> str | None:
     return change
 
 
-def _obstacle(model: Any, stock: Any, head: Head | None, home: str) -> str | None:
+def _obstacle(model: Any, stock: Any, head: Head | None, home: str, by_type: bool) -> str | None:
+    """With `by_type`, the model takes its loss function from transformers' table."""
     if head is None or not _MODULES.keeps_method(stock, "forward", stock):
         return "the head or its forward is replaced"
     for name, child in model.named_children():
@@ -110,6 +112,7 @@ def _obstacle(model: Any, stock: Any, head: Head | None, home: str) -> str | Non
     if (
         not is_usual
         or "_loss_function" in vars(model)
+        or (by_type and model.loss_function is not sys.modules[_LOSSES].ForMaskedLMLoss)
         or vars(model).get("sparse_pred_ignore_index", _IGNORED) != _IGNORED
     ):
         return "the loss function is replaced"
@@ -129,7 +132,7 @@ def loss_forward(stock: Any) -> Callable[..., Any]:
         if not (self.training and self.__dict__.get(FUSED_LOSS) and isinstance(labels, Tensor)):
             return stock.forward(self, *args, **kwargs)
         head: Any = _head_of(self, stock)
-        if reason := _obstacle(self, stock, head, home):
+        if reason := _obstacle(self, stock, head, home, takes_options):
             out = stock.forward(self, *args, **kwargs)
             TORCH.record(LinearCrossEntropy.name, PORTABLE, reason, labels)
             return out

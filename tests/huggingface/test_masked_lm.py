@@ -105,6 +105,11 @@ class MaskedLmTest(HuggingFaceTest):
             model.cls.predictions.transform.dense.register_forward_hook(lambda _, __, out: out + out[:, :1])
         self.assertIn("has a hook", self.check(stock, fused, inputs, backend="portable").reason)
 
+    def test_a_loss_that_is_chosen_by_its_type(self):
+        stock, fused, inputs = self.build("ModernBERT")
+        stock.loss_type = fused.loss_type = "ForCausalLM"
+        self.assertIn("loss function", self.check(stock, fused, inputs, backend="portable").reason)
+
     def test_it_can_be_turned_off_again(self):
         stock, fused, inputs = self.build()
         patch_model(fused, skip_padding=True)
