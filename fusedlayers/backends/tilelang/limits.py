@@ -19,13 +19,13 @@ OPTIONS = {
     "mhc_post": ("compute_dtype",),
     "residual_norm": ("compute_dtype", "eps", "dropout"),
 }
+_REQUIRED = object()
 
 
 def obstacle(op: str, options: Any, inputs: Any) -> str | None:
     if op not in OPTIONS:
         return f"it has no kernel for {op}"
-    defaults = type(options)._field_defaults
     for field, value in zip(options._fields, options, strict=True):
-        if field not in OPTIONS[op] and (field not in defaults or value != defaults[field]):
+        if field not in OPTIONS[op] and value != options._field_defaults.get(field, _REQUIRED):
             return f"it does not implement the option {field}"
     return None
