@@ -191,7 +191,8 @@ def doubling_hook(module, inputs, output):
 ATTENTION_CHANGED, MLP_CHANGED, UNCHANGED = ["portable", "triton"], ["triton", "portable"], ["triton"] * 2
 CHANGES = {
     "adapter": (lambda layer: setattr(layer, "linear1", LowRankAdapter(layer.linear1)), MLP_CHANGED),
-    "rms_norm": (lambda layer: setattr(layer, "norm1", nn.RMSNorm(E)), ATTENTION_CHANGED),
+    "rms_norm": (lambda layer: setattr(layer, "norm1", nn.RMSNorm(E)), UNCHANGED),
+    "other_norm": (lambda layer: setattr(layer, "norm1", nn.Tanh()), ATTENTION_CHANGED),
     "attention_hook": (lambda layer: layer.self_attn.register_forward_hook(doubling_hook), ATTENTION_CHANGED),
     "dropout_hook": (lambda layer: layer.dropout.register_forward_hook(doubling_hook), MLP_CHANGED),
     "backward_hook": (

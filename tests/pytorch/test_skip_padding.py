@@ -153,7 +153,7 @@ class SkipPaddingTest(TorchTest):
 
     def test_changed_children_inside_a_packed_stack(self):
         stock = stock_encoder()
-        stock.layers[0].norm1 = nn.RMSNorm(SMALL.width, device=DEVICE)
+        stock.layers[0].norm1 = nn.Sequential(nn.RMSNorm(SMALL.width, device=DEVICE))
         stock.layers[1].linear1 = nn.Sequential(stock.layers[1].linear1, nn.Tanh())
         for training in (True, False):
             with torch.set_grad_enabled(training):
