@@ -20,8 +20,8 @@ def tagging_batches(steps, batch=4, length=13):
         yield {name: torch.from_numpy(values) for name, values in columns.items()}
 
 
-def loss_curve(model, steps, autocast):
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+def loss_curve(model, steps, rate, autocast):
+    optimizer, losses = torch.optim.AdamW(model.parameters(), rate), []
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     for batch in tagging_batches(steps):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
@@ -36,9 +36,13 @@ def loss_curve(model, steps, autocast):
 
 def assert_follows_stock(test, stock, layers, steps, autocast):
     """The last tenth's mean loss is within 2% of stock's, or within stock's own gap from bf16 to fp32."""
+    # In bf16, a change of 1e-4 in the stock weights moves the end by up to 3.5% at 1e-2, and 0.14% at 3e-3.
+    rate = 3e-3 if autocast else 1e-2
     with test.on_triton(["triton"] * 2 * layers * steps):
-        ours = loss_curve(patched(stock, skip_padding=True), steps, autocast)
-    theirs, in_fp32 = (loss_curve(copy.deepcopy(stock), steps, setting) for setting in (autocast, False))
+        ours = loss_curve(patched(stock, skip_padding=True), steps, rate, autocast)
+    theirs, in_fp32 = (
+        loss_curve(copy.deepcopy(stock), steps, rate, setting) for setting in (autocast, False)
+    )
     end, stock_end, fp32_end = (curve[-steps // 10 :].mean() for curve in (ours, theirs, in_fp32))
     test.assertLess(stock_end, theirs[0] / 2)
     test.assertLessEqual(abs(end - stock_end), max(0.02 * stock_end, abs(stock_end - fp32_end)))
