@@ -23,7 +23,7 @@ from fusedlayers.runtime.planner import Slot
 
 _BAND = 128  # rows in a tile of the products
 # Each chunk reads and writes the weight's whole fp32 gradient, which costs as much as multiplying 700 rows.
-MAX_CHUNK_ROWS = 66 * _BAND
+MAX_CHUNK_ROWS = 44 * _BAND
 _MANY_CLASSES = 2**16  # beyond this a chunk is half as tall, to bound its memory
 
 
