@@ -24,6 +24,13 @@ from benchmarks.workloads import CELLS, DTYPE, Cell
 
 _STARTED = time.monotonic()
 
+# Names that the first release accepted, and the jobs that they now select.
+_REPLACED_CELLS = {
+    "BERT-base padded training": "job BERT-long tuning",
+    "BERT-varying padded training": "job BERT-long tuning",
+    "BERT-base padded inference": "job BERT-base embedding",
+}
+
 
 def _variants(text: str) -> list[str]:
     if unknown := set(text.split(",")).difference(VARIANTS):
@@ -141,6 +148,9 @@ def main() -> None:
     every_task = job_tasks.tasks(arguments.variants, options, arguments.tiny)
     cells = [cell for cell in every_cell if is_wanted("layer " * is_layer(cell) + cell.name)]
     tasks = [task for task in every_task if is_wanted(task.name)]
+    if not cells and not tasks:
+        successors = tuple(job for cell, job in _REPLACED_CELLS.items() if is_wanted(cell))
+        tasks = [task for task in every_task if task.name.startswith(successors)]
     if not cells and not tasks:
         names = dict.fromkeys([task.name for task in every_task] + [cell.name for cell in every_cell])
         parser.error(f"no cell has all of those words. The cells are: {', '.join(names)}")

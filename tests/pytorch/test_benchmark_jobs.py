@@ -114,6 +114,12 @@ class ProcessesTest(unittest.TestCase):
         self.assertEqual({name for name in variants if variants[name]["ms"] > 0}, {"fused", "eager"})
         self.assertIn("MiniLM-L6 embedding", result.stdout)
 
+    def test_a_cell_of_the_first_release_selects_its_job(self):
+        with tempfile.TemporaryDirectory() as folder:
+            words = ["BERT-varying", "--tiny", "--variants", "eager", "--output", folder]
+            result = run_python("-m", "benchmarks", *words)
+        self.assertIn("BERT-base tuning, long texts", result.stdout, result.stderr)
+
 
 class ReportTest(unittest.TestCase):
     def test_a_ratio_needs_a_peer_that_ran_as_a_graph(self):
