@@ -19,6 +19,7 @@ from fusedlayers_paddle.encoder_layer import FusedTransformerEncoderLayer
 from fusedlayers_paddle.incubate_encoder_layer import PatchedIncubateEncoderLayer
 from fusedlayers_paddle.layer_inputs import check_model
 from fusedlayers_paddle.own_layers import OWN_LAYERS, verify
+from fusedlayers_paddle.padding_readers import under_padding_readers
 
 _LAYERS: dict[type, type] = {
     nn.TransformerEncoderLayer: FusedTransformerEncoderLayer,
@@ -84,6 +85,7 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False, fp8: bool = Fals
         )
     else:
         warn_if_partly_fused(model, _is_or_will_be_fused, stacklevel=2)
+    keep_padding = under_padding_readers(model, _will_hold_fused_layer) if skip_padding else set()
 
     # Nothing has changed so far, and nothing below can raise.
     for layer in stacks:
@@ -96,10 +98,11 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False, fp8: bool = Fals
         uie.set_padding_hook(head, skip_padding)
     for layer in everything:
         set_fp8(layer, fp8 and _is_or_will_be_fused(layer))
+        skips = skip_padding and layer not in keep_padding
         if isinstance(layer, _FUSED):
-            layer.skip_padding = skip_padding
+            layer.skip_padding = skips
         elif OWN_LAYERS.classes.holds(layer):
-            vars(layer)[SKIP_PADDING] = skip_padding
+            vars(layer)[SKIP_PADDING] = skips
     fallbacks.warn_again()
     return len(layers) + len(own)
 

@@ -1,5 +1,6 @@
 """Patched PaddleNLP models run on the kernels, and give what the stock ones give."""
 
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -81,6 +82,39 @@ class ModelsTest(ModelTest):
         expected = results(stock, only_real=True)
         shared = [name for name in expected if not name.startswith("encoder.")]
         self.assert_close(*({name: given[name] for name in shared} for given in (found, expected)))
+
+
+class PaddingReadersTest(ModelTest):
+    @for_each(
+        gru="SkepCrfForTokenClassification",
+        word_tags="ErnieCtmWordtagModel",
+        causal="RobertaForCausalLM",
+        answers="ErnieForQuestionAnswering",
+    )
+    def test_the_padding_is_kept_for(self, name):
+        stock, ids = build(name).eval(), token_ids()
+        given = {
+            "SkepCrfForTokenClassification": {"seq_lens": paddle.to_tensor(REAL.sum(1)), "labels": ids % 2},
+            "ErnieCtmWordtagModel": {"tag_labels": ids % 2},
+            "RobertaForCausalLM": {"labels": ids},
+            "ErnieForQuestionAnswering": {"start_positions": ids[:, 0] % 4, "end_positions": ids[:, 1] % 4},
+        }[name]
+        with self.assertWarnsRegex(UserWarning, f"skip_padding has no effect on {name}") as warned:
+            fused = patched(stock, skip_padding=True)
+        self.assertIn("tests", warned.filename)
+        first_mlp = "portable" if name == "ErnieCtmWordtagModel" else "triton"  # its activation is replaced
+        with paddle.no_grad(), self.on_triton(["triton", first_mlp, "triton", "triton"]):
+            found = arrays(fused(ids, **given))
+        self.assert_close(found, arrays(stock(ids, **given)))
+
+    def test_only_the_layers_under_such_a_head_keep_it(self):
+        models = nn.LayerList([build("ErnieForQuestionAnswering"), build("ErnieForTokenClassification")])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "skip_padding")
+            self.assertRaises(UserWarning, patch_model, models, skip_padding=True)
+            self.assertEqual(patch_model(models), 2 * LAYERS)
+        self.assertWarns(UserWarning, patch_model, models, skip_padding=True)
+        self.assertEqual([model.ernie.encoder.skip_padding for model in models], [False, True])
 
 
 class OptionsTest(ModelTest):
