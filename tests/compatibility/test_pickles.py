@@ -7,12 +7,18 @@ import unittest
 import numpy as np
 
 from fusedlayers import trace, use_backend
+from fusedlayers.adapter import explanation
 from tests.compatibility.make_pickles import RELEASED, first
 from tests.support.accuracy import assert_accurate
 from tests.support.environment import ON_GPU, for_each, require
 
 OPS = ("loss", "linear_loss", "ada_norm", "mhc")
 ENCODERS = ("encoder", "patched_encoder")
+RELEASED_REPORT = (  # as `explain` returned it
+    b"\x80\x02cfusedlayers.explanation\nExplanation\nq\x00)\x81q\x01cfusedlayers.ex"
+    b"planation\nExplainedCall\nq\x02(X\x08\x00\x00\x00layers.0q\x03X\x03\x00\x00\x00mlpq\x04X\x06\x00\x00\x00tri"
+    b"tonq\x05X\x00\x00\x00\x00q\x06tq\x07\x81q\x08a."
+)
 
 
 def for_each_name(*names):
@@ -39,6 +45,16 @@ class PickleTest(unittest.TestCase):
     def assert_unpatches(self, module, library):
         self.assertEqual(library.unpatch_model(module), 2)
         self.assertNotIn(b"fusedlayers", pickle.dumps(module))
+
+
+class ExplanationTest(unittest.TestCase):
+    def test_a_report_of_the_release_loads(self):
+        from fusedlayers.explanation import ExplainedCall, Explanation
+
+        report = pickle.loads(RELEASED_REPORT)
+        self.assertEqual(report, [("layers.0", "mlp", "triton", "")])
+        self.assertEqual((type(report), type(report[0])), (Explanation, ExplainedCall))
+        self.assertIs(Explanation, explanation.Explanation)
 
 
 class OnTorch(PickleTest):
