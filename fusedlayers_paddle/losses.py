@@ -42,6 +42,16 @@ def _smoothed(weight: Tensor | None, smoothing: float) -> Tensor | None:
     return (1 - smoothing) * wide + smoothing * wide.mean()
 
 
+def _smoothed_rows(logits: Tensor, label: Tensor, options: LossOptions) -> tuple[Tensor, Tensor]:
+    """The logits and soft labels that leave ignored rows out, where Paddle's own smoothing raises."""
+    ignored = label == options.ignore_index
+    shares = F.one_hot(PADDLE.fill(label, ignored, 0), logits.shape[-1])
+    shares = F.label_smooth(shares, epsilon=options.smoothing).astype(logits.dtype)
+    rows = ignored.unsqueeze(-1)
+    # Paddle's gradient takes each row's shares to sum to one, so zero shares alone would not stop it.
+    return PADDLE.fill(logits, rows, 1.0), PADDLE.fill(shares, rows, 0.0)
+
+
 def _stock_loss(
     logits: Tensor,
     label: Tensor,
@@ -52,6 +62,11 @@ def _stock_loss(
     axis: int = -1,
     use_softmax: bool = True,
 ) -> Tensor:
+    has_indices = label.ndim == logits.ndim - 1 and axis in (-1, logits.ndim - 1)
+    if options.smoothing and options.ignore_index < 0 and has_indices:
+        logits, label = _smoothed_rows(logits, label, options)
+        options, soft_label = options._replace(smoothing=0.0), True
+
     def stock(reduction: Any) -> Tensor:
         return F.cross_entropy(
             logits,

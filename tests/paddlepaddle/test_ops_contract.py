@@ -101,6 +101,28 @@ class OpContractTest(OpSuite, PaddleOps):
             functional.cross_entropy(*call, **options).item(), F.cross_entropy(*call, **options).item()
         )
 
+    @for_each(kernels="triton", portable="portable")
+    def test_smoothing_leaves_ignored_rows_out_on(self, backend):
+        def plain(input, label, weight=None, reduction="mean", n_valid=None):
+            kept = (label >= 0).astype(input.dtype).unsqueeze(-1)
+            shares = 0.9 * F.one_hot(label.clip(0), 9).astype(input.dtype) + 0.1 / 9
+            factors = kept if weight is None else kept * (shares * weight).sum(-1, keepdim=True)
+            losses = -(shares * F.log_softmax(input)).sum(-1, keepdim=True) * factors
+            divisor = n_valid or (label.size if weight is None else factors.sum())
+            return losses if reduction == "none" else losses.sum() / divisor
+
+        def plain_linear(input, linear_weight, target):
+            return plain(input @ linear_weight, target)
+
+        draw, labels = Draws(), np.array([[1, -100, 8], [0, 2, -100]])
+        given = {"input": draw(2, 3, 9), "label": labels}
+        fused = functools.partial(functional.cross_entropy, label_smoothing=0.1)
+        for options in ({}, {"reduction": "none"}, {"n_valid": 4}, {"weight": class_weights(9)}):
+            self.assert_matches(fused, plain, given | options, backend=backend)
+        given = {"input": draw(2, 3, 8), "linear_weight": draw(8, 9), "target": labels}
+        fused = functools.partial(functional.linear_cross_entropy, label_smoothing=0.1)
+        self.assert_matches(fused, plain_linear, given, backend=backend)
+
     def test_a_tied_embedding(self):
         def plain(input, linear_weight, target):
             return F.cross_entropy(input @ linear_weight.T, target, reduction="none")
