@@ -74,7 +74,7 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False, fp8: bool = Fals
         for layer in everything
         if _is_stock(layer, nn.TransformerEncoder) and _will_hold_fused_layer(layer)
     ]
-    heads, own = uie.span_heads(model), OWN_LAYERS.changes(everything, verify)
+    own = OWN_LAYERS.changes(everything, verify)
     if not _will_hold_fused_layer(model):
         warnings.warn(
             f"patch_model found nothing to fuse in {type(model).__name__}. It supports "
@@ -94,8 +94,7 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False, fp8: bool = Fals
         layer.__class__ = _LAYERS[type(layer)]
     for layer, kind in own.items():
         layer.__class__ = kind
-    for head in heads:
-        uie.set_padding_hook(head, skip_padding)
+    uie.set_padding_hooks(model, skip_padding)
     for layer in everything:
         set_fp8(layer, fp8 and _is_or_will_be_fused(layer))
         skips = skip_padding and layer not in keep_padding
@@ -121,7 +120,6 @@ def unpatch_model(model: nn.Layer) -> int:
             if "forward" not in vars(layer):  # as `to_static` sets it, bound to the fused class
                 count += type(layer) in _FUSED_LAYERS
                 layer.__class__ = type(layer).__mro__[1]
-    for head in uie.span_heads(model):
-        uie.set_padding_hook(head, False)
+    uie.set_padding_hooks(model, False)
     release_unused_plans()
     return count

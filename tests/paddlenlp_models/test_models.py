@@ -1,11 +1,14 @@
 """Patched PaddleNLP models run on the kernels, and give what the stock ones give."""
 
+import pickle
 import warnings
+import weakref
 from unittest import mock
 
 import numpy as np
 import paddle
 from paddle import nn
+from paddlenlp.peft import LoRAConfig, LoRAModel
 
 from fusedlayers import BackendError, use_backend
 from fusedlayers_paddle import bridge, export_checkpoint, patch_model, unpatch_model
@@ -66,6 +69,28 @@ class ModelsTest(ModelTest):
         self.assertEqual(unpatch_model(fused), LAYERS)
         self.assertEqual(len(fused.linear_start._forward_post_hooks), 0)
         self.assert_close(arrays(fused(token_ids())), expected, tolerance=0)
+
+    @for_each(uie="UIE", multilingual="UIEM")
+    def test_heads_that_are_replaced_after_patching_find_no_span_in_padding(self, name):
+        fused = copied(patched(build(name), skip_padding=True))
+        fused.linear_end = nn.Linear(32, 1)
+        lora = LoRAModel(fused, LoRAConfig(target_modules=["linear_start"], r=2, lora_alpha=4))
+        with paddle.no_grad(), self.on_triton(ON_KERNELS):
+            found = arrays(lora(input_ids=token_ids()))
+        for shares in found.values():
+            np.testing.assert_array_equal(shares > 0, REAL)
+        unpatch_model(lora)
+        self.assertTrue(all(shares.all() for shares in arrays(lora(input_ids=token_ids())).values()))
+        self.assertFalse(any(x._forward_pre_hooks or x._forward_post_hooks for x in lora.sublayers()))
+
+    def test_uie_pickles_with_its_guard_and_is_freed_at_once(self):
+        fused = pickle.loads(pickle.dumps(patched(build("UIE"), skip_padding=True)))
+        fused.linear_start = nn.Linear(32, 1)
+        with paddle.no_grad(), self.on_triton(ON_KERNELS):
+            np.testing.assert_array_equal(fused(token_ids())[0].numpy() > 0, REAL)
+        alive = weakref.ref(fused)
+        del fused
+        self.assertIsNone(alive())
 
     def test_bert_made_of_incubate_layers(self):
         stock, fused = build("BertModel"), build("BertModel", fuse=True)
