@@ -187,16 +187,22 @@ def _linear_cross_entropy(
         loss = core.linear_cross_entropy(checks, options, inputs)
         if loss is not None:
             return _shaped_as_stock(loss, options, keeps_axis)
-    logits = paddle.matmul(input, linear_weight, transpose_y=transposed)
-    logits = logits if bias is None else logits + bias
-    if target.is_floating_point():
-        core.check_probabilities("target", target, logits.shape)
-    return _stock_loss(logits, target, weight, count, options, target.is_floating_point())
+    try:
+        logits = paddle.matmul(input, linear_weight, transpose_y=transposed)
+        logits = logits if bias is None else logits + bias
+        if target.is_floating_point():
+            core.check_probabilities("target", target, logits.shape)
+        return _stock_loss(logits, target, weight, count, options, target.is_floating_point())
+    except (RuntimeError, TypeError, ValueError):
+        # Only now, because Paddle broadcasts and promotes more than the check allows.
+        core.check_projection(checks, linear_weight, bias, transposed)
+        raise
 
 
 def cross_entropy_with_grad(logits: Tensor, labels: Tensor, n_valid: Tensor | float) -> tuple[Tensor, Tensor]:
     """The losses' sum over `n_valid`, and its gradient, outside autograd. Negative labels are ignored."""
-    return call_core(core.cross_entropy_with_grad, logits, labels, n_valid)
+    empty_is_zero = True  # as in Paddle's own mean
+    return call_core(core.cross_entropy_with_grad, logits, labels, n_valid, empty_is_zero)
 
 
 class FusedCrossEntropyLoss(nn.CrossEntropyLoss):
@@ -246,5 +252,6 @@ class FusedLinearCrossEntropyLoss(nn.Layer):
             PADDLE.record(LinearCrossEntropy.name, PORTABLE, change, input)
             soft = target.is_floating_point()
             return _cross_entropy(self.linear(input), target, self.weight, n_valid, settings, soft, -1, True)
+        core.check_width(Checks(PADDLE, "input", input), self.linear.weight.shape[0])
         tensors = (input, self.linear.weight, self.linear.bias, target, self.weight, n_valid)
         return _linear_cross_entropy(tensors, settings, False)

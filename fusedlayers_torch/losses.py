@@ -101,10 +101,10 @@ def linear_cross_entropy(
     ignored = _IGNORED_BY_DEFAULT if ignore_index is None else ignore_index
     given = core.checked_settings(reduction, ignored, label_smoothing)
     count = core.check_call(checks, "target", target, weight, reduction, n_valid)
-    checks.tensor("linear_weight", linear_weight)
+    shape = core.check_projection(checks, linear_weight, None, out_in=True, further_axes=True)
     if ignore_index is not None and target.is_floating_point():
         raise ArgumentError("ignore_index applies to class labels, but target holds probabilities")
-    stock_target = _like_logits(target, input, linear_weight.shape[:-1])
+    stock_target = _like_logits(target, input, shape)
     settings = _options(input, True, given)
     obstacle = "linear_weight has more than two axes" if linear_weight.ndim > 2 else None
     if not core.falls_back(checks, LinearCrossEntropy, target, weight, obstacle):
@@ -112,16 +112,25 @@ def linear_cross_entropy(
         loss = core.linear_cross_entropy(checks, settings, inputs)
         if loss is not None:
             return loss
-    logits = F.linear(
-        input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
-    )
+    logits = _stock_logits(checks, linear_weight, linear_bias)
     if executorch_loss.is_emitting():
         if linear_weight.ndim > 2:
-            logits = logits.unflatten(-1, linear_weight.shape[:-1]).movedim(input.ndim - 1, -1)
+            logits = logits.unflatten(-1, shape).movedim(input.ndim - 1, -1)
         return executorch_loss.cross_entropy(logits, target, weight, n_valid, settings)
-    return _stock_loss(
-        _classes_second(logits, linear_weight.shape[:-1]), stock_target, weight, count, settings
-    )
+    return _stock_loss(_classes_second(logits, shape), stock_target, weight, count, settings)
+
+
+def _stock_logits(checks: Checks, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None:
+        checks.tensor("linear_bias", bias)
+        if weight.ndim > 2 and bias.squeeze().ndim == weight.ndim - 1:  # flattening would hide swapped axes
+            checks.shape("linear_bias", bias.squeeze(), weight.shape[:-1])
+    try:
+        return F.linear(checks.x, weight.flatten(0, -2), None if bias is None else bias.flatten())
+    except RuntimeError:
+        # Only now, because torch also takes a bias that is flat or has one value.
+        core.check_projection(checks, weight, bias, out_in=True, further_axes=True)
+        raise
 
 
 def _classes_second(logits: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -214,6 +223,7 @@ class FusedLinearCrossEntropyLoss(Unscriptable):
                 _classes_second(self.linear(input), shape), _like_logits(target, input, shape), **shared
             )
         weight, bias = self.linear.weight, self.linear.bias
+        core.check_width(Checks(TORCH, "input", input), weight.shape[-1])
         if self.out_features:
             weight, bias = weight.unflatten(0, shape), None if bias is None else bias.unflatten(0, shape)
         return linear_cross_entropy(input, weight, target, linear_bias=bias, **shared)

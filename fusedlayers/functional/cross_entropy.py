@@ -141,19 +141,34 @@ def cross_entropy(
     return checks.framework.run_op(CrossEntropy, options, inputs)
 
 
+def check_width(checks: Checks, width: int) -> None:
+    """A module's weight is its own, so a mismatch is the input's fault."""
+    checks.main()
+    checks.shape(checks.name, checks.x, (*checks.x.shape[:-1], width))
+
+
+def check_projection(
+    checks: Checks, weight: Tensor, bias: Tensor | None, out_in: bool, further_axes: bool = False
+) -> tuple[int, ...]:
+    """Return the shape of one row's logits."""
+    checks.floats("linear_weight", weight, allow_float32=False)
+    width = checks.x.shape[-1]
+    has_axes = weight.ndim == 2 or (further_axes and weight.ndim > 2)
+    if not has_axes or weight.shape[-1 if out_in else 0] != width:
+        expected = f"[classes, {width}]" if out_in else f"[{width}, classes]"
+        raise ArgumentError(f"linear_weight must have shape {expected}, but has {list(weight.shape)}")
+    shape = tuple(weight.shape[:-1] if out_in else weight.shape[1:])
+    if bias is not None:
+        checks.floats("linear_bias", bias, allow_float32=False)
+        checks.shape("linear_bias", bias, shape)
+    return shape
+
+
 def linear_cross_entropy(checks: Checks, options: LossOptions, inputs: LinearLossInputs) -> Tensor | None:
     """The loss from the kernels, or None if the caller should run the stock projection and loss."""
     framework = checks.framework
     x, weight, bias, labels, class_weight, _ = inputs
-    checks.floats("linear_weight", weight, allow_float32=False)
-    width_axis = 1 if options.weights_out_in else 0
-    if weight.ndim != 2 or weight.shape[width_axis] != x.shape[-1]:
-        expected = f"[classes, {x.shape[-1]}]" if options.weights_out_in else f"[{x.shape[-1]}, classes]"
-        raise ArgumentError(f"linear_weight must have shape {expected}, but has {list(weight.shape)}")
-    classes = weight.shape[1 - width_axis]
-    if bias is not None:
-        checks.floats("linear_bias", bias, allow_float32=False)
-        checks.shape("linear_bias", bias, (classes,))
+    (classes,) = check_projection(checks, weight, bias, options.weights_out_in)
     _check_targets(checks, x, "target", labels, class_weight, classes, options.ignore_index)
     options = options._replace(
         x_gradient=framework.wants_gradient(x),
@@ -177,9 +192,11 @@ def check_with_grad(framework: Framework, logits: Tensor, labels: Tensor, n_vali
 
 
 def cross_entropy_with_grad(
-    framework: Framework, logits: Tensor, labels: Tensor, n_valid: Tensor | float
+    framework: Framework, logits: Tensor, labels: Tensor, n_valid: Tensor | float, empty_is_zero: bool = False
 ) -> tuple[Tensor, Tensor]:
     count = check_with_grad(framework, logits, labels, n_valid)
+    if empty_is_zero:
+        count = framework.fill(count, count == 0, 1.0)
     inputs = CrossEntropyInputs(logits.detach(), labels, None, count)
     options = LossOptions(framework.dtype_name(logits), "float32", "mean", -1, 0.0)
     results = framework.run_op(CrossEntropyWithGrad, options, inputs)

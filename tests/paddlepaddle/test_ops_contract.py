@@ -123,6 +123,37 @@ class OpContractTest(OpSuite, PaddleOps):
         fused = functools.partial(functional.linear_cross_entropy, label_smoothing=0.1)
         self.assert_matches(fused, plain_linear, given, backend=backend)
 
+    def test_a_bad_projection_is_named_on_portable(self):
+        draw = Draws()
+        given = {"input": draw(4, 8), "linear_weight": draw(8, 5), "target": draw(4, 5)}
+        for name, value in (
+            ("linear_weight", None),
+            ("linear_weight", draw(5, 8)),
+            ("linear_weight", draw(8, 5, dtype="float64")),
+            ("linear_bias", draw(3)),
+            ("linear_bias", draw(5, dtype="float64")),
+            ("linear_bias", [1.0]),
+        ):
+            with use_backend("portable"), self.assertRaisesRegex((ValueError, TypeError), f"^{name} must"):
+                functional.linear_cross_entropy(**self.tensors(given | {name: value}))
+        with self.served_by("portable"):
+            functional.linear_cross_entropy(**self.tensors(given | {"linear_bias": draw(1, 5)}))
+
+    @for_each(kernels="triton", portable="portable")
+    def test_the_linear_module_names_an_input_of_another_width_on(self, backend):
+        given = self.tensors({"input": Draws()(4, 7), "target": Draws().labels(5, 4)})
+        with use_backend(backend), self.assertRaisesRegex(ValueError, r"^input must have shape \[4, 8\]"):
+            functional.FusedLinearCrossEntropyLoss(8, 5)(**given)
+
+    @for_each(kernels="triton", portable="portable")
+    def test_both_losses_are_zero_without_labels_on(self, backend):
+        logits, labels = self.tensor(Draws()(4, 9).values, "float32"), self.tensor([-100] * 4, "int64")
+        for n_valid in (0, (labels >= 0).sum()):
+            with self.served_by(backend):
+                loss, grad = functional.cross_entropy_with_grad(logits, labels, n_valid)
+                self.assertEqual(functional.cross_entropy(logits, labels, n_valid=n_valid).item(), 0)
+            self.assertEqual((loss.item(), grad.abs().max().item()), (0, 0))
+
     def test_a_tied_embedding(self):
         def plain(input, linear_weight, target):
             return F.cross_entropy(input @ linear_weight.T, target, reduction="none")

@@ -104,6 +104,37 @@ class LossContractTest(OpSuite, TorchOps):
                 F.cross_entropy(*arguments)
             self.assertRaises(type(stock.exception), cross_entropy, *arguments)
 
+    def test_a_bad_projection_is_named_on_portable(self):
+        draw = Draws()
+        soft = {"input": draw(4, 8), "linear_weight": draw(5, 8), "target": draw(4, 5)}
+        further = soft | {"linear_weight": draw(5, 2, 8), "target": draw.labels(5, 4, 2)}
+        for given, name, value in (
+            (soft, "linear_weight", draw(8, 5)),
+            (soft, "linear_weight", draw(8)),
+            (soft, "linear_weight", draw(5, 8, dtype="float16")),
+            (soft, "linear_bias", draw(3)),
+            (soft, "linear_bias", draw(5, dtype="float16")),
+            (soft, "linear_bias", [1.0]),
+            (further, "linear_weight", draw(5, 2, 7)),
+            (further, "linear_bias", draw(5)),
+            (further, "linear_bias", draw(2, 5)),
+        ):
+            with use_backend("portable"), self.assertRaisesRegex((ValueError, TypeError), f"^{name} must"):
+                linear_cross_entropy(**self.tensors(given | {name: value}))
+
+    def test_portable_takes_a_flat_bias_or_one_value(self):
+        x, weight, bias = (torch.randn(shape, device=DEVICE) for shape in ((4, 8), (5, 2, 8), (5, 2)))
+        loss = functools.partial(linear_cross_entropy, x, weight, torch.randint(5, (4, 2), device=DEVICE))
+        with self.served_by("portable"):
+            torch.testing.assert_close(loss(linear_bias=bias.flatten()), loss(linear_bias=bias))
+            torch.testing.assert_close(loss(linear_bias=bias[0, :1]), loss())
+
+    @for_each(kernels="triton", portable="portable")
+    def test_the_linear_module_names_an_input_of_another_width_on(self, backend):
+        given = self.tensors({"input": Draws()(4, 7), "target": Draws().labels(5, 4)})
+        with use_backend(backend), self.assertRaisesRegex(ValueError, r"^input must have shape \[4, 8\]"):
+            FusedLinearCrossEntropyLoss(8, 5, device=DEVICE)(**given)
+
     def test_the_module_is_the_stock_one(self):
         stock, fused = nn.CrossEntropyLoss(torch.rand(9)), FusedCrossEntropyLoss(torch.ones(9))
         fused.load_state_dict(stock.state_dict())
