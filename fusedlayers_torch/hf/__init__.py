@@ -30,7 +30,8 @@ _registered: list[Family] = []
 def register(family: Family) -> None:
     """Only a layer can be compared with its code, so each will read the mask that its model gives it."""
     mask = UNREAD if notes(family).mask == UNREAD else ALSO_READ
-    _registered.insert(0, family._replace(model=notes(family)._replace(mask=mask, one_by_one=True)))
+    model = notes(family)._replace(mask=mask, one_by_one=True, is_registered=True)
+    _registered.insert(0, family._replace(model=model))
     _CLASSES.forget()
 
 

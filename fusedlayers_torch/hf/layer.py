@@ -61,7 +61,7 @@ class LayerRunner:
         self.stock, self.family, self.defaults = stock, family, argument_defaults(stock.forward)
         self.names = tuple(self.defaults)
         self.known = family.calls.mask, family.rotary, *family.calls.unused
-        self.is_registered = notes(family).one_by_one
+        self.is_registered = notes(family).is_registered
         self.style = Style(
             "hidden_states", casts_weights=family.calls.casts_weights, whole_layers=not family.has_originals
         )

@@ -88,6 +88,11 @@ class OptionsTest(HuggingFaceTest):
                 model.config.layer_types[0] = "full_attention"
         self.assert_model_matches(stock, inputs, fused=fused, read=at_real_tokens)
 
+    def test_albert_stays_fused_beside_a_keyword_that_it_ignores(self):
+        stock = tiny_model("ALBERT")
+        inputs = tiny_inputs("ALBERT", stock)
+        self.check("ALBERT", stock=stock, inputs=inputs | {"modality": "text"})
+
     def test_t5_whose_first_block_has_no_bias(self):
         stock = tiny_model("T5 encoder")
         stock.encoder.block = stock.encoder.block[::-1]

@@ -30,6 +30,7 @@ class BaseModel(NamedTuple):
     always_eager: bool = False  # the layers have no config
     unless: str = ""  # a model or layer with this attribute set is left alone
     one_by_one: bool = False  # nothing is known of its loop
+    is_registered: bool = False  # by a user, so nothing is known of its layers' keywords
 
 
 def notes(family: Family) -> BaseModel:
