@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from fusedlayers import dispatch
-from fusedlayers.adapter.fallbacks import warn_once
 from fusedlayers.adapter.layer_calls import argument_names
 from fusedlayers.encoder.batch import Batch
 from fusedlayers.encoder.families import Family
@@ -167,8 +166,8 @@ def _skips_padding(model: nn.Module, arguments: dict[str, Any]) -> bool:
     if not model.__dict__.get(SKIP_PADDING):
         return False
     lacks_ids = model.__dict__.get(NEEDS_IDS) and arguments.get("input_ids") is None
-    if lacks_ids and not torch.compiler.is_compiling():
-        warn_once(
+    if lacks_ids:
+        TORCH.warn_once(
             "skip_padding has no effect on a call with inputs_embeds, since the classifier then pools the "
             "last position, padded or not."
         )
