@@ -19,6 +19,10 @@ from tests.huggingface.tiny_models import BY_NAME, tiny_model
 from tests.pytorch.support import DEVICE, patched, randomized
 from tests.support.environment import for_each
 
+SPLINTER = copy(BERT, "Splinter", "splinter", "SplinterLayer", "SplinterModel")._replace(
+    attention=BERT.attention._replace(weights_dropout="attention_dropout", original=None)
+)
+
 
 def automatic(op, chip, dtype, obstacle):
     return dispatch.Call(op, "portable" if obstacle else "triton", obstacle or "")
@@ -111,12 +115,7 @@ class RegisteredModelTest(HuggingFaceTest):
         self.enterContext(mock.patch.object(hf, "_registered", []))
 
     def test_a_copy_of_bert_that_is_not_in_the_table(self):
-        family = copy(BERT, "Splinter", "splinter", "SplinterLayer", "SplinterModel")
-        register_family(
-            family._replace(
-                attention=BERT.attention._replace(weights_dropout="attention_dropout", original=None)
-            )
-        )
+        register_family(SPLINTER)
         self.assert_skips_padding(stock_model("Splinter", layers=1), model_inputs(), expected=FUSED)
 
     def test_a_copy_of_a_causal_entry(self):
@@ -138,10 +137,7 @@ class RegisteredModelTest(HuggingFaceTest):
         self.assertRaises(FamilyMismatch, verify, layer, family._replace(norm_first=False))
 
     def test_a_further_keyword_runs_the_layer_s_own_code(self):
-        attention = BERT.attention._replace(weights_dropout="attention_dropout", original=None)
-        register_family(
-            copy(BERT, "Splinter", "splinter", "SplinterLayer", "SplinterModel")._replace(attention=attention)
-        )
+        register_family(SPLINTER)
         fused = patched(stock_model("Splinter", layers=1))
         with self.on_triton(["portable"] * 2) as calls:
             fused(**model_inputs(), slopes=torch.ones(2))
