@@ -16,6 +16,7 @@ from fusedlayers_torch import (
     patch_model,
     unpatch_model,
 )
+from tests.pytorch.models import zeroing_padding
 from tests.pytorch.support import (
     DEVICE,
     SMALL,
@@ -96,6 +97,18 @@ class SkipPaddingTest(TorchTest):
             stock_layer(case), layer_inputs(case), backend="portable", batch_first=case.batch_first
         )
         self.assertEqual(served, ["portable"] * 2)
+
+    def test_under_autocast_backward_casts_the_first_weight_of_the_mlp_again(self):
+        case = CASES["base"] if ON_GPU else HOLES
+        stock, inputs, saved = stock_layer(case), layer_inputs(case), []
+        fused, autocast = patched(stock, skip_padding=True), torch.autocast(DEVICE, torch.float16)
+        reference = zeroing_padding(stock)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
+        with self.on_triton(), poisoned_buffers(), hooks:
+            ours = results(fused, inputs, autocast(fused))
+        self.assertIn(fused.linear1.weight.data_ptr(), [tensor.data_ptr() for tensor in saved])
+        exact = results(zeroing_padding(copy.deepcopy(stock).double()), in_float64(inputs))
+        assert_accurate(ours, results(reference, inputs, autocast(reference)), exact, "float16")
 
     def test_portable_products_see_only_real_tokens(self):
         fused, inputs = patched(stock_layer(), skip_padding=True), layer_inputs(HOLES)

@@ -46,6 +46,7 @@ class PlannedBlock(ABC):
         self.dropout = context.dropout(block.dropout, site + 1)
         self.norm = None if block.norm.skipped else context.norm(block.norm)
         self.recomputes_from: PlannedBlock | None = None
+        self.casts_again = False  # backward casts the first product's weight, so that forward need not keep it
 
     @abstractmethod
     def inner_forward(self, operand: Slot, keep: bool) -> Slot:
@@ -107,6 +108,7 @@ class PlannedBlock(ABC):
         self.first = Product(context, block.projections, self.compute, self.dropout.site, planes)
         self.last = Product(context, [block.out], self.compute, self.dropout.site, planes)
         self.first.prepare_weights(self.last)
+        self.first.keeps_cast = not self.casts_again
         if block.norm_first:
             self.operand = plan.empty((rows.total, self.width), self.compute)
             kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)

@@ -58,6 +58,7 @@ class Product:
 
     weight: Slot
     bias: Slot | None
+    keeps_cast = True
 
     def __init__(
         self, context: Context, parts: Sequence[Projection], dtype: DType, site: int, planes: Iterator[int]
@@ -91,7 +92,8 @@ class Product:
 
     def weight_for_backward(self) -> Slot:
         """A cast is kept, as autocast keeps it. A mere join is made again, or FSDP could not free it."""
-        return self._joined((), None)[0] if self.stored[0].dtype == self.dtype else self.weight
+        is_kept = self.keeps_cast and self.stored[0].dtype != self.dtype
+        return self.weight if is_kept else self._joined((), None)[0]
 
     def forward(self, x: Slot, with_bias: bool) -> Slot:
         context, bias = self.context, self.bias if with_bias else None

@@ -181,8 +181,11 @@ class SegmentOp(BatchOp):
         for index, (block, following) in enumerate(zip(blocks, followers, strict=True)):
             kind = PlannedAttention if isinstance(block, AttentionBlock) else PlannedMlp
             planned = kind(context, block, index, site=1 + 2 * (options.first_block + index))
-            if packed and kind is PlannedMlp and self.blocks and not (block.norm_first or states.operand):
-                planned.recomputes_from = self.blocks[-1]  # 1% more time for 8% less memory
+            if packed and kind is PlannedMlp and self.blocks and not block.norm_first:
+                if states.operand:  # under autocast, where the weights' casts are much of what is saved
+                    planned.casts_again = True
+                else:
+                    planned.recomputes_from = self.blocks[-1]  # 1% more time for 8% less memory
             states = planned.forward(states, keep, following)
             self.blocks.append(planned)
         if packed and not options.returns_rows:
