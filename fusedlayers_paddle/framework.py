@@ -19,6 +19,7 @@ from fusedlayers.runtime.host import CPU, DType
 from fusedlayers_paddle import bridge, compat, modes
 from fusedlayers_paddle.host import DTYPE_NAMES, host_for, storage_problem
 
+LARGEST_EPS = 1e-3  # that Paddle's own norm takes
 _layout = operator.attrgetter("shape", "strides", "dtype")
 
 
@@ -226,7 +227,7 @@ class PaddleFramework(Framework):
     def plain_norm(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
     ) -> Tensor:
-        if not rms and x.ndim > 1 and eps <= 1e-3:  # Paddle's own norm refuses the rest
+        if not rms and x.ndim > 1 and eps <= LARGEST_EPS:  # Paddle's own norm refuses the rest
             return F.layer_norm(x, x.shape[-1], weight, bias, eps)
         wide = self.widened(x)
         wide = wide if rms else wide - wide.mean(-1, keepdim=True)

@@ -9,6 +9,7 @@ from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.watch import Look
 from fusedlayers.functional.checks import as_number
 from fusedlayers_paddle import compat, paddlenlp_patch
+from fusedlayers_paddle.framework import LARGEST_EPS
 
 KINDS = ModuleKinds(
     children="_sub_layers",
@@ -25,7 +26,7 @@ KINDS = ModuleKinds(
     is_constant=lambda value: value.stop_gradient and not isinstance(value, paddle.pir.Value),
     number=lambda value: float(as_number("a dropout rate or an epsilon", value)),
     dropout_settings=(("axis", None), ("mode", "upscale_in_train")),
-    largest_eps=1e-3,  # Paddle's own norm refuses more, so a static graph could not follow
+    largest_eps=LARGEST_EPS,  # a static graph could not follow with more
     activation_modules=False,
     adopted_methods=paddlenlp_patch.FORWARDS,
 )
