@@ -6,7 +6,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
-from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.checks import require_bool
 from fusedlayers.encoder.prepare import Source, prepare
 from fusedlayers.encoder.reader import Reader
 from fusedlayers.encoder.route import Style
@@ -52,9 +53,8 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         skip_padding: bool = False,
         enable_recompute: bool = False,
     ) -> None:
-        check_skip_padding(skip_padding)
-        if not isinstance(enable_recompute, bool):
-            raise TypeError(f"enable_recompute must be a bool, not {enable_recompute!r}")
+        require_bool("skip_padding", skip_padding)
+        require_bool("enable_recompute", enable_recompute)
         if enable_recompute and not paddlenlp_patch.is_imported():
             raise ValueError("enable_recompute is PaddleNLP's option, so import paddlenlp first")
         if type(encoder_layer) is nn.TransformerEncoderLayer:

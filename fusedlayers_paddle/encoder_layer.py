@@ -7,7 +7,8 @@ from paddle import Tensor, nn
 
 from fusedlayers.adapter.modules import copy_sharing_tensors
 from fusedlayers.checkpoints import INCUBATE
-from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.checks import require_bool
 from fusedlayers.encoder.description import ATTENTION, MLP
 from fusedlayers.encoder.families import Attention, Family, Mlp
 from fusedlayers.encoder.fp8 import set_fp8
@@ -142,7 +143,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     @skip_padding.setter
     def skip_padding(self, value: bool) -> None:
-        check_skip_padding(value)
+        require_bool("skip_padding", value)
         self._config.pop("skip_padding", None)
         if value:
             self._config["skip_padding"] = True

@@ -8,9 +8,9 @@ from paddle.incubate import nn as incubate
 from fusedlayers.adapter import fallbacks
 from fusedlayers.adapter.modules import warn_if_partly_fused
 from fusedlayers.adapter.own_layers import SKIP_PADDING, check_family
-from fusedlayers.encoder.batch import check_skip_padding
+from fusedlayers.encoder.checks import require_bool
 from fusedlayers.encoder.families import Family
-from fusedlayers.encoder.fp8 import check_fp8, set_fp8
+from fusedlayers.encoder.fp8 import set_fp8
 from fusedlayers.encoder.prepare import forget_routes
 from fusedlayers.ops.program import release_unused_plans
 from fusedlayers_paddle import uie
@@ -65,8 +65,8 @@ def patch_model(model: nn.Layer, *, skip_padding: bool = False, fp8: bool = Fals
     take E4M3 operands when gradients are off, which is faster and less exact: see docs/fp8.md.
     """
     check_model(model)
-    check_skip_padding(skip_padding)
-    check_fp8(fp8)
+    require_bool("skip_padding", skip_padding)
+    require_bool("fp8", fp8)
     everything = model.sublayers(True)
     layers = [layer for layer in everything if _is_stock(layer, *_LAYERS)]
     stacks = [

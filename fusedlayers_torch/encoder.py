@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.checks import require_bool
 from fusedlayers.encoder.modules import Modules
 from fusedlayers.encoder.prepare import ROUTES, Source, prepare
 from fusedlayers.encoder.reader import Reader
@@ -57,7 +58,7 @@ class FusedTransformerEncoder(nn.TransformerEncoder):
         *,
         skip_padding: bool = False,
     ) -> None:
-        check_skip_padding(skip_padding)
+        require_bool("skip_padding", skip_padding)
         if type(encoder_layer) is nn.TransformerEncoderLayer:
             encoder_layer = FusedTransformerEncoderLayer.from_stock(encoder_layer)
         # Nested tensors would give zeros at padded positions, but only in inference.

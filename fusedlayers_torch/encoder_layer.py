@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedlayers.adapter.modules import copy_sharing_tensors
-from fusedlayers.encoder.batch import Batch, check_skip_padding
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.checks import require_bool
 from fusedlayers.encoder.description import ATTENTION, MLP
 from fusedlayers.encoder.families import Attention, Family, Mlp
 from fusedlayers.encoder.fp8 import set_fp8
@@ -114,7 +115,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         *,
         skip_padding: bool = False,
     ) -> None:
-        check_skip_padding(skip_padding)
+        require_bool("skip_padding", skip_padding)
         super().__init__(
             d_model,
             nhead,
@@ -135,7 +136,7 @@ class FusedTransformerEncoderLayer(nn.TransformerEncoderLayer):
         """A new fused layer that shares the parameters of `layer`."""
         if not isinstance(layer, _Stock):
             raise TypeError(f"layer must be an nn.TransformerEncoderLayer, not {type(layer).__name__}")
-        check_skip_padding(skip_padding)
+        require_bool("skip_padding", skip_padding)
         fused = _recast(layer, cls)
         fused.skip_padding = skip_padding
         return fused

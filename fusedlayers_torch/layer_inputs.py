@@ -5,6 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
+from fusedlayers.encoder.checks import require_bool
+
 
 def check_src(src: Tensor, width: int, norm_first: bool, is_causal: bool) -> None:
     if src.dim() not in (2, 3):
@@ -12,8 +14,7 @@ def check_src(src: Tensor, width: int, norm_first: bool, is_causal: bool) -> Non
     if src.shape[-1] != width:
         error = RuntimeError if norm_first else AssertionError  # whichever stock op meets it first
         raise error(f"src must have d_model={width} features, but has shape {list(src.shape)}")
-    if not isinstance(is_causal, bool):
-        raise TypeError(f"is_causal must be a bool, not {is_causal!r}")
+    require_bool("is_causal", is_causal)
 
 
 def check_masks(

@@ -7,9 +7,9 @@ from torch import nn
 from fusedlayers.adapter import fallbacks
 from fusedlayers.adapter.modules import warn_if_partly_fused
 from fusedlayers.adapter.own_layers import SKIP_PADDING, check_family
-from fusedlayers.encoder.batch import check_skip_padding
+from fusedlayers.encoder.checks import require_bool
 from fusedlayers.encoder.families import Family
-from fusedlayers.encoder.fp8 import check_fp8, set_fp8
+from fusedlayers.encoder.fp8 import set_fp8
 from fusedlayers.encoder.modules import full_name
 from fusedlayers.encoder.prepare import forget_routes
 from fusedlayers.ops.program import release_unused_plans
@@ -76,10 +76,9 @@ def patch_model(
     products take E4M3 operands when gradients are off, which is faster and less exact: see docs/fp8.md.
     """
     check_model(model)
-    check_skip_padding(skip_padding)
-    check_fp8(fp8)
-    if not isinstance(fused_loss, bool):
-        raise TypeError(f"fused_loss must be a bool, not {fused_loss!r}")
+    require_bool("skip_padding", skip_padding)
+    require_bool("fp8", fp8)
+    require_bool("fused_loss", fused_loss)
     modules, classes = list(model.modules()), _fused_classes(model)
     layers = {
         module for module, kind in classes.items() if kind not in (FusedTransformerEncoder, FusedSequential)

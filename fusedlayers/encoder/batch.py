@@ -11,11 +11,6 @@ from fusedlayers.ops.program import Request
 from fusedlayers.runtime.host import Tensor
 
 
-def check_skip_padding(value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"skip_padding must be a bool, not {value!r}")
-
-
 class BatchKind(NamedTuple):
     """All that a route depends on."""
 

@@ -31,6 +31,11 @@ def sides(projection: Projection, parameters: Parameters) -> tuple[int, int]:
     return (second, first) if projection.out_first else (first, second)
 
 
+def require_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {value!r}")
+
+
 def require_shape(name: str, tensor: Any, *axes: int | tuple[int, ...]) -> None:
     """An axis may allow several sizes."""
     allowed = [axis if isinstance(axis, tuple) else (axis,) for axis in axes]

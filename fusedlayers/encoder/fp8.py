@@ -16,11 +16,6 @@ FP8_FLAG = "_fusedlayers_fp8"  # an attribute of a layer, which only those that 
 LEAST_WIDTH = 384
 
 
-def check_fp8(value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"fp8 must be a bool, not {value!r}")
-
-
 def wants_fp8(layer: Any) -> bool:
     return hasattr(layer, FP8_FLAG)  # torch.compile guards this, but not a key that `__dict__` lacks
 

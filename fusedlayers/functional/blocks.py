@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fusedlayers.adapter.framework import Framework
-from fusedlayers.encoder.batch import Batch, check_skip_padding
-from fusedlayers.encoder.checks import ACTIVATIONS, check_block
+from fusedlayers.encoder.batch import Batch
+from fusedlayers.encoder.checks import ACTIVATIONS, check_block, require_bool
 from fusedlayers.encoder.description import (
     NO_NORM,
     AttentionBlock,
@@ -228,7 +228,7 @@ def attention_block(
 ) -> Tensor:
     checks = Checks(framework, "x", x)
     checks.main(2)
-    check_skip_padding(settings.skip_padding)
+    require_bool("skip_padding", settings.skip_padding)
     settings = settings._replace(causal=check_flag("is_causal", settings.causal))
     given = _given(checks, tensors, ("qkv_weight", "out_weight"))
     heads = _head_layout(settings, given["out_weight"].shape[1 if frame.out_first else 0])
