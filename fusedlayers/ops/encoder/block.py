@@ -46,9 +46,7 @@ class PlannedBlock(ABC):
         self.dropout = context.dropout(block.dropout, site + 1)
         self.norm = None if block.norm.skipped else context.norm(block.norm)
         self.recomputes_from: PlannedBlock | None = None
-        self.casts_again = (
-            False  # in backward, the first product's weight, so that its cast is not kept
-        )
+        self.casts_again = False  # whether backward casts the first product's weight anew
 
     @abstractmethod
     def inner_forward(self, operand: Slot, keep: bool) -> Slot:

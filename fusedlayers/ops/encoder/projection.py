@@ -91,7 +91,7 @@ class Product:
         last.weight, last.bias = cast or stored, self.context.slot(last.parts[0].bias)
 
     def weight_for_backward(self) -> Slot:
-        """A cast is kept, as autocast keeps it. A mere join is made again, or FSDP could not free it."""
+        """By default a cast is kept, as in autocast. A mere join is made again, or FSDP could not free it."""
         is_kept = self.keeps_cast and self.stored[0].dtype != self.dtype
         return self.weight if is_kept else self._joined((), None)[0]
 
