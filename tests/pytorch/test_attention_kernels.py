@@ -53,6 +53,7 @@ class Case(NamedTuple):
     key_mask: bool = False
     left_padding: int = 0  # keys that the key mask hides at the start of the last sequence
     mask: bool = False
+    mask_dtype: str = ""  # if not that of Q, K and V
     rotary: bool = False
     dropout: float = 0.0
     common: float = 0.0  # the standard deviation of a vector that is added to each token's keys and values
@@ -98,7 +99,7 @@ def forward_and_backward(plan, case, sequences, matrices, grad_context, key_mask
         kernels.mask_gradient(
             plan, qkv, attention, attended.stats, grad_context, expectations, slot.shape, slot.dtype
         )
-        if slot and not case.packed
+        if slot and not case.packed and slot.dtype != plan.dtypes["bool"]
         else None
         for slot in (key_mask, mask)
     ]
@@ -144,7 +145,12 @@ class Problem:
             self.key_mask = random_tensor(batch, length, dtype=dtype, seed=4)
             self.key_mask[0, length // 2 :] = self.key_mask[-1, : case.left_padding] = -INFINITY
         if case.mask:
-            self.mask = random_tensor(1, case.query_heads, length, length, dtype=dtype, seed=5)
+            is_boolean = case.mask_dtype == "bool"
+            shape, kind = (1, case.query_heads, length, length), not is_boolean and case.mask_dtype
+            self.mask = random_tensor(*shape, dtype=kind or dtype, seed=5)
+            self.mask[0, 0, 1::5, : length // 2] = self.mask[0, -1, 2::70] = -INFINITY
+            if is_boolean:
+                self.mask = self.mask < -0.5
         if case.rotary:
             angles = random_tensor(1, length, case.head_size // 2, seed=6).repeat(1, 1, 2)
             self.cos, self.sin = angles.cos(), angles.sin()
@@ -156,6 +162,7 @@ class Problem:
     def reference(self, dtype):
         case = self.case
         given = {"qkv": self.qkv, "key_mask": self.key_mask, "mask": self.mask}
+        fixed_mask = given.pop("mask") if case.mask_dtype == "bool" else None
         leaves = {name: x.detach().to(dtype).requires_grad_() for name, x in given.items() if x is not None}
         parts = leaves["qkv"].split(case.widths, -1)
         q, k, v = (part.unflatten(-1, (-1, case.head_size)).transpose(1, 2) for part in parts)
@@ -165,6 +172,8 @@ class Problem:
         k, v = (x.repeat_interleave(case.query_heads // case.key_heads, 1) for x in (k, v))
 
         scores = q @ k.mT * case.scale + leaves.get("mask", 0)
+        if fixed_mask is not None:
+            scores = scores.masked_fill(fixed_mask, -INFINITY)
         if case.key_mask:
             scores = scores + leaves["key_mask"][:, None, None]
         positions = torch.arange(case.length, device=DEVICE)
@@ -283,9 +292,23 @@ LONG_CASES = {
     "alike_tokens": LONG._replace(common=8.0),
     "causal_alike_tokens": LONG._replace(common=8.0, causal=True),
     "causal_groups": LONG._replace(query_heads=4, causal=True, dropout=0.1),
+    "causal_left_padding": LONG._replace(causal=True, key_mask=True, left_padding=210),
+    "causal_window": LONG._replace(causal=True, window=150),
+    "packed_causal_groups": LONG_PACKED._replace(query_heads=6, causal=True, total=420, separate=True),
+    "packed_causal_dropout": LONG_PACKED._replace(causal=True, dropout=0.1, total=420, live=384),
+    "mask": LONG._replace(mask=True),
+    "boolean_mask": LONG._replace(mask=True, mask_dtype="bool"),
+    "float32_mask": LONG._replace(mask=True, mask_dtype="float32"),
+    "mask_of_odd_length": LONG._replace(mask=True, length=333),
+    "every_mask_dropout": LONG._replace(mask=True, key_mask=True, left_padding=150, causal=True, dropout=0.1),
+    "packed_mask_dropout": LONG_PACKED._replace(mask=True, dropout=0.1, query_heads=4),
+    "head_32_mask": LONG._replace(head_size=32, mask=True),
+    "head_80_causal_groups": LONG._replace(head_size=80, causal=True, query_heads=4, sequence_first=True),
+    "head_80_mask": LONG._replace(head_size=80, mask=True),
     # More blocks of keys than multiprocessors, so that each program takes several.
     "many_heads": LONG_PACKED._replace(query_heads=60, key_heads=60, key_mask=True),
     "many_groups": LONG._replace(query_heads=72, key_heads=36, dropout=0.1),
+    "many_causal_heads": LONG._replace(query_heads=40, key_heads=40, causal=True, mask=True),
     "head_32": LONG._replace(head_size=32),
     "head_32_key_mask": LONG._replace(head_size=32, key_mask=True, left_padding=150),
     "packed_head_32": LONG_PACKED._replace(head_size=32, total=420, live=384),

@@ -35,6 +35,7 @@ _TRITON_TYPES = {
     "bool": "u8",
 }
 _SCALAR_TYPES = {tl.int32.name: "i32", tl.int64.name: "i64", tl.uint32.name: "u32", tl.float32.name: "fp32"}
+_CHECKED_VERSIONS = ("3.6.",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,13 @@ class Tiling(NamedTuple):
 
 def allows_ptx(plan: Planner) -> bool:
     return plan.chip.vendor == "cuda" and not interpreter.ENABLED
+
+
+def allows_own_ordering(plan: Planner) -> bool:
+    """For Gluon kernels that order their own accesses to global memory, which only a GPU can check."""
+    return (
+        plan.chip.is_hopper and not interpreter.ENABLED and triton.__version__.startswith(_CHECKED_VERSIONS)
+    )
 
 
 def cdiv(count: int, size: int) -> int:

@@ -50,14 +50,28 @@ def positions_of(tokens: tl.tensor, plane: Plane, spec: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def mask_entries(place: Place, key_major: tl.constexpr, plane: Plane, spec: tl.constexpr) -> tl.tensor:
+    """A tile of the full mask, zero past the sequence's end."""
+    queries, keys = place.query + place.query_offsets, place.key + place.key_offsets
+    down = by_query(positions_of(queries, plane, spec).to(tl.int64) * plane.mask_query_stride, key_major)
+    across = by_key(positions_of(keys, plane, spec) * plane.mask_key_stride, key_major)
+    inside = by_query(queries < plane.length, key_major) & by_key(keys < plane.length, key_major)
+    return tl.load(plane.mask + down + across, inside, other=0)
+
+
+@triton.jit
 def masked_scores(
     products: tl.tensor,
     place: Place,
     key_major: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
+    entries: tl.tensor = None,
 ) -> tl.tensor:
-    """Scaled scores with every mask applied, in natural-log units so that finite masks stay finite."""
+    """Scaled scores with every mask applied, in natural-log units so that finite masks stay finite.
+
+    A caller that has fetched the tile's `mask_entries` passes them.
+    """
     queries, keys = place.query + place.query_offsets, place.key + place.key_offsets
     real_keys = keys < plane.length
     if spec.key_bias:
@@ -66,10 +80,8 @@ def masked_scores(
     else:
         bias = by_key(tl.where(real_keys, 0.0, MINUS_INFINITY), key_major)
     if spec.mask:
-        down = by_query(positions_of(queries, plane, spec).to(tl.int64) * plane.mask_query_stride, key_major)
-        across = by_key(positions_of(keys, plane, spec) * plane.mask_key_stride, key_major)
-        inside = by_query(queries < plane.length, key_major) & by_key(real_keys, key_major)
-        entries = tl.load(plane.mask + down + across, inside, other=0)
+        if entries is None:
+            entries = mask_entries(place, key_major, plane, spec)
         if entries.dtype.is_int():
             bias = tl.where(entries != 0, MINUS_INFINITY, bias)
         else:
@@ -240,11 +252,12 @@ def probabilities(
     masked: tl.constexpr,
     plane: Plane,
     spec: tl.constexpr,
+    entries: tl.tensor = None,
 ) -> tl.tensor:
     """Forward's softmax again, before dropout."""
     peak, log_sum = softmax_stats
     if masked:
-        scores = masked_scores(products, place, key_major, plane, spec)
+        scores = masked_scores(products, place, key_major, plane, spec, entries)
         exponents = (scores - by_query(peak, key_major)) * LOG2_E - by_query(log_sum, key_major)
     else:
         exponents = products * (spec.scale * LOG2_E) - by_query(log_sum, key_major)

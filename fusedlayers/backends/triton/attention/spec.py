@@ -110,7 +110,7 @@ class AttentionArguments:
             strides = broadcast_strides(mask)
             if not packed and all(size % 8 == 0 for size in (length, *strides[:3])) and strides[3] == 1:
                 mask_alignment = 8
-        self.plan = plan
+        self.plan, self.mask = plan, mask
         self.tensors = (
             *matrices(qkv),
             sequences.cu_seqlens,

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from fusedlayers.backends.protocols.attention import Attended, Sequences
 from fusedlayers.backends.triton.attention.hopper.choice import OnePassSpec
+from fusedlayers.backends.triton.attention.hopper.groups import sum_groups_kernel
 from fusedlayers.backends.triton.attention.hopper.key_gradients import sum_key_gradients
 from fusedlayers.backends.triton.attention.hopper.loading import load_blocks
 from fusedlayers.backends.triton.attention.hopper.preparation import prepare_queries_kernel
@@ -30,15 +31,22 @@ from fusedlayers.runtime.sizes import larger, smaller
 
 # The planes of a cohort (`loading.py`) have about this many tokens, whose rows and sums fit the L2 cache.
 _COHORT_TOKENS = 49152
-_SCORE_SLOTS = gl.constexpr(3)
 
 
 @gluon.jit
-def _allocate(dtype: gl.constexpr, spec: gl.constexpr) -> Shared:
+def _allocate(dtype: gl.constexpr, mask: gl.tensor, spec: gl.constexpr) -> Shared:
     unswizzled: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     statistics: gl.tuple = ()
     for _row in gl.static_range(4 if spec.biased else 2):
         statistics += (gl.allocate_shared_memory(gl.float32, [spec.stages, spec.block_queries], unswizzled),)
+    mask_tiles: gl.tuple = ()
+    if spec.one_pass.fetches_mask:
+        element: gl.constexpr = mask.dtype.element_ty
+        bits: gl.constexpr = element.primitive_bitwidth
+        layout: gl.constexpr = gl.NVMMASharedLayout(SLAB * bits // 8, bits)
+        mask_tiles += (
+            gl.allocate_shared_memory(element, [2 * spec.stages, spec.block_queries, SLAB], layout),
+        )
     return Shared(
         open_ring(2, COPIERS + 1, 3),
         gl.allocate_shared_memory(gl.int32, [4, 1], unswizzled),
@@ -48,8 +56,9 @@ def _allocate(dtype: gl.constexpr, spec: gl.constexpr) -> Shared:
         buffers(spec.stages, spec.block_queries, spec.head_parts, dtype),
         buffers(spec.stages, spec.block_queries, spec.head_parts, dtype),
         statistics,
-        open_ring(_SCORE_SLOTS, 2, 1),
-        buffers(2 * _SCORE_SLOTS, SLAB, (spec.block_queries,), dtype)[0],
+        mask_tiles,
+        open_ring(spec.one_pass.score_slots, 2, 1),
+        buffers(2 * spec.one_pass.score_slots, SLAB, (spec.block_queries,), dtype)[0],
     )
 
 
@@ -85,8 +94,10 @@ def _hopper_attention_backward_kernel(
     site: gl.int32,
     spec: gl.constexpr,
 ) -> None:
-    shared = _allocate(q_matrix.dtype.element_ty, spec)
-    call = Call((cu_seqlens, origins, key_bias, key_extents, seed), batch, length, threshold, site)
+    shared = _allocate(q_matrix.dtype.element_ty, mask, spec)
+    strides = mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride
+    tensors = cu_seqlens, origins, key_bias, key_extents, mask, seed
+    call = Call(tensors, batch, length, strides, threshold, site)
     sources = (q_matrix, k_matrix, v_matrix), grad_context, stats, expectations
     targets = (grad_q_matrix, grad_k_matrix, grad_v_matrix), partials, keep_scale
     gl.warp_specialize(
@@ -119,11 +130,11 @@ def launch_one_pass(
     tiles = spec.heads * (sequences.rows.total // spec.block_queries + batch if spec.packed else query_blocks)
     counters = plan.empty((1 + tiles,), plan.int32)  # the tickets, then each tile's turns
     running_sums = plan.empty((tiles, spec.block_queries * spec.block_head), plan.float32)
-    # A packed batch is about half full.
-    cohort_tokens = _COHORT_TOKENS * (2 if spec.packed else 1) // spec.group
+    cohort_tokens = _COHORT_TOKENS * 3 // 2 if spec.packed else _COHORT_TOKENS  # padding counts here
+    small = dataclasses.replace(spec, warps=4, stages=1, registers=0)
     shared.launch(
         prepare_queries_kernel,
-        dataclasses.replace(spec, warps=4, stages=1, registers=0),
+        small,
         spec.heads * query_blocks,
         (
             attended.context,
@@ -136,12 +147,21 @@ def launch_one_pass(
         ),
         (shared.rows_in_use,),
     )
+    targets, shares = written, None
+    if spec.group > 1:
+        width = spec.heads * spec.head_size
+        shares = plan.empty((sequences.rows.total, 2 * width), grad_context.dtype)
+        targets = written[0], shares, None, written[3]
+        spec = dataclasses.replace(spec, grad_qkv=(spec.grad_qkv[0], (2 * width, 0), (2 * width, width)))
     shared.launch(
         _hopper_attention_backward_kernel,
         spec,
-        smaller(
-            batch * (spec.heads // spec.group) * cdiv(length, spec.block_keys), plan.chip.multiprocessors
-        ),
-        (grad_context, attended.stats, expectations, counters, running_sums, *written),
+        smaller(batch * spec.heads * cdiv(length, spec.block_keys), plan.chip.multiprocessors),
+        (grad_context, attended.stats, expectations, counters, running_sums, *targets),
         (larger(1, cohort_tokens // larger(1, length)),),
     )
+    if shares:
+        programs = spec.heads // spec.group * query_blocks
+        tensors = shares, *written, sequences.cu_seqlens, sequences.origins
+        bare = dataclasses.replace(small, key_bias=False, mask=False, dropout=False)
+        sum_groups_kernel.launch(plan, programs, tensors, (batch, length), bare)

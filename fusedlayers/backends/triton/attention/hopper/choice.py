@@ -5,20 +5,15 @@ The choices were measured on an H100 or H200, and none depends on a size.
 
 import dataclasses
 
-import triton
-
 from fusedlayers.backends.protocols.attention import Heads
-from fusedlayers.backends.triton import interpreter
 from fusedlayers.backends.triton.attention.spec import AttentionArguments, AttentionSpec, AttentionTiles
+from fusedlayers.backends.triton.launch import allows_own_ordering
 from fusedlayers.runtime.host import FP8
 from fusedlayers.runtime.planner import Planner, Slot
 
-# Gluon is experimental, and these kernels order their own memory accesses, which only a GPU can check.
-_CHECKED_VERSIONS = ("3.6.",)
-
 _SLACK = 11  # weights stay below e**11, which is just inside fp16's range
 
-# By head size: where every query sees every key, then where padding or a window would waste tall tiles.
+# By head size: where every query sees every key, then where padding or a mask would waste tall tiles.
 _FORWARD = {
     64: (AttentionTiles(128, 64, 8, 3, 128), AttentionTiles(64, 64, 4, 3, 128)),
     72: (AttentionTiles(64, 64, 4, 3, 168),) * 2,
@@ -35,6 +30,8 @@ class OnePass:
     query_registers: int  # and of `query_gradients.py`
     holds_keys: bool  # K stays in registers
     turn_tiles: int  # of dQ in one turn
+    score_slots: int = 3
+    fetches_mask: bool = False  # into shared memory; otherwise each thread loads its own entries
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,20 +39,17 @@ class OnePassSpec(AttentionSpec):
     one_pass: OnePass
 
 
-_PLAIN = OnePass(192, 88, True, 4)
 _WIDE = OnePass(192, 88, False, 2)
+_BACKWARD = {32: OnePass(192, 88, True, 4), 64: OnePass(192, 88, True, 2), 72: _WIDE, 80: _WIDE}
 _WITH_DROPOUT = OnePass(184, 96, False, 4)
-_BACKWARD = {32: _PLAIN, 64: _PLAIN, 72: _WIDE, 80: _WIDE}
 
 
-def _can_run(plan: Planner, spec: AttentionSpec, heads: list[Heads], context: Slot) -> bool:
+def _can_run(plan: Planner, heads: list[Heads], context: Slot) -> bool:
     """The kernels move 16-bit values of one dtype, 16 bytes at a time. The context may be in E4M3."""
-    if interpreter.ENABLED or not plan.chip.is_hopper or not triton.__version__.startswith(_CHECKED_VERSIONS):
-        return False
     parts = [part for qkv in heads for part in qkv]
     dtype = heads[0].q.matrix.dtype
     return (
-        not (spec.mask or spec.causal)
+        allows_own_ordering(plan)
         and dtype != plan.float32
         and context.dtype in (dtype, plan.dtypes.get(FP8))
         and context.aligned
@@ -83,13 +77,13 @@ def forward_spec(shared: AttentionArguments, qkv: Heads, context: Slot) -> Atten
     sequence's bits must not depend on the rest of its batch.
     """
     spec = shared.forward
-    if spec.head_size not in _FORWARD or not _can_run(shared.plan, spec, [qkv], context):
+    if spec.head_size not in _FORWARD or not _can_run(shared.plan, [qkv], context):
         return None
     if (spec.window and spec.head_size != 64) or (
         spec.dropout and not (spec.packed and spec.head_size == 64)
     ):
         return None
-    tiles = _FORWARD[spec.head_size][spec.packed or spec.key_bias or spec.window > 0]
+    tiles = _FORWARD[spec.head_size][spec.packed or spec.biased or spec.causal or spec.window > 0]
     return dataclasses.replace(
         _with_tiles(spec, _FORWARD_WITH_DROPOUT if spec.dropout else tiles), slack=_SLACK
     )
@@ -100,11 +94,16 @@ def one_pass_spec(
 ) -> OnePassSpec | None:
     """For `hopper/backward.py`, or None if it does not serve the call."""
     spec = shared.by_keys
-    if spec.head_size not in _BACKWARD or not _can_run(shared.plan, spec, [qkv, grad_qkv], grad_context):
+    if spec.head_size not in _BACKWARD or not _can_run(shared.plan, [qkv, grad_qkv], grad_context):
         return None
     is_wide = spec.head_size > 64
     one_pass = _WITH_DROPOUT if spec.dropout and not is_wide else _BACKWARD[spec.head_size]
-    if spec.window:  # neighbouring tiles of dQ get their shares from different blocks of keys
-        one_pass = dataclasses.replace(one_pass, turn_tiles=1)
-    tiles = AttentionTiles(64, 128, warps=4, stages=3 if is_wide else 4, registers=128)
+    stages = 3 if is_wide else 4
+    if spec.causal or spec.window:  # neighbouring tiles of dQ get their shares from different blocks of keys
+        one_pass = dataclasses.replace(one_pass, turn_tiles=1 if spec.window else 2)
+    if mask := shared.mask:
+        one_pass = dataclasses.replace(one_pass, key_registers=200, query_registers=72, holds_keys=False)
+        if spec.mask_alignment > 1 and mask.aligned and mask.dtype != shared.plan.float32 and not is_wide:
+            one_pass, stages = dataclasses.replace(one_pass, score_slots=2, fetches_mask=True), 3
+    tiles = AttentionTiles(64, 128, warps=4, stages=stages, registers=128)
     return OnePassSpec(**vars(_with_tiles(spec, tiles)), one_pass=one_pass)

@@ -110,7 +110,8 @@ def hopper_attention_forward_kernel(
     spec: gl.constexpr,
 ) -> None:
     blocks = gl.cdiv(length, spec.block_queries)
-    scalars = (batch, length, 0, 0, 0, 0, threshold, site)
+    strides = mask_batch_stride, mask_head_stride, mask_query_stride, mask_key_stride
+    scalars = (batch, length) + strides + (threshold, site)  # noqa: RUF005
     plane = find_plane(
         gl.program_id(0) // blocks, cu_seqlens, origins, key_bias, key_extents, mask, seed, scalars, spec
     )

@@ -36,6 +36,7 @@ from fusedlayers.backends.triton.attention.scores import (
     Place,
     drop_weights,
     key_major_gradients,
+    mask_entries,
     probabilities,
     query_range,
     unless_lone_key,
@@ -47,6 +48,7 @@ def _weights(
     products: gl.tensor,
     statistics: gl.tuple,
     place: Place,
+    entries: gl.tensor,
     masked: gl.constexpr,
     plane: Plane,
     spec: gl.constexpr,
@@ -60,7 +62,7 @@ def _weights(
     else:
         log_sum = statistics[LOG_SUM].load(layout)
         peak = gl.zeros_like(log_sum)
-    return probabilities(products, (peak, log_sum), place, True, masked, plane, spec)
+    return probabilities(products, (peak, log_sum), place, True, masked, plane, spec, entries)
 
 
 @gluon.jit
@@ -80,17 +82,25 @@ def _start_tile(
     statistics = buffer_at(shared.statistics, slot)
     products = start_pair_products(resident[0], q, spec)
     grad_weights = start_pair_products(resident[1], grad, spec)
-    products = warpgroup_mma_wait(len(q), (products,))  # [keys, queries]
-    layout: gl.constexpr = products.type.layout
+    layout: gl.constexpr = product_layout(spec.block_queries, spec.warps)
     across = gl.arange(0, spec.block_queries, gl.SliceLayout(0, layout))
     place = Place(query, key, across, gl.arange(0, SLAB, gl.SliceLayout(1, layout)))
-    plain = (key >= plane.first_key) & (key + SLAB <= plane.end_unbiased)
-    if spec.masks_every_tile:
-        weights = _weights(products, statistics, place, True, plane, spec)
-    elif plain:
-        weights = _weights(products, statistics, place, False, plane, spec)
+    if spec.one_pass.fetches_mask:
+        entries = shared.mask[0].index(2 * slot + key // SLAB % 2).permute((1, 0)).load(layout)
+    elif spec.mask:  # before the wait, which then hides some of the loads' latency
+        entries = mask_entries(place, True, plane, spec)
     else:
-        weights = _weights(products, statistics, place, True, plane, spec)
+        entries = None
+    products = warpgroup_mma_wait(len(q), (products,))  # [keys, queries]
+    plain = (key >= plane.first_key) & (key + SLAB <= plane.end_unbiased)
+    if spec.causal:
+        plain &= key < query
+    if spec.masks_every_tile:
+        weights = _weights(products, statistics, place, entries, True, plane, spec)
+    elif plain:
+        weights = _weights(products, statistics, place, entries, False, plane, spec)
+    else:
+        weights = _weights(products, statistics, place, entries, True, plane, spec)
     if spec.dropout:  # starting dV first would keep a third tile in registers
         grad_weights = warpgroup_mma_wait(0, (grad_weights,))
         dropped = drop_weights(weights, place, True, plane, spec)
@@ -151,7 +161,7 @@ def _skip_queries(
     reading, writing = positions
     layout: gl.constexpr = product_layout(spec.block_queries, spec.warps)
     first, end = query_range(block_key, plane, spec)
-    for _step in range(spec.group * gl.cdiv(end - first, spec.block_queries)):
+    for _step in range(gl.cdiv(end - first, spec.block_queries)):
         slot, reading = await_filled(shared.queries, reading)
         zeros = gl.full([SLAB, spec.block_queries], 0.0, shared.grad_scores.dtype, layout)
         written, writing = _store_scores(shared, slab, zeros, writing)
@@ -179,20 +189,17 @@ def _take_slab(
         k, v = buffer_at(shared.k, 2 * slot + slab), buffer_at(shared.v, 2 * slot + slab)
         if spec.one_pass.holds_keys:
             k = in_registers(k, spec)
-        for member in tl.range(spec.group, disable_licm=True):
-            mine = plane if spec.group == 1 else plane_at(call, plane.index + member, spec)
-            grads, positions = _sum_over_queries(
-                grads, (k, v), positions, shared, slab, block_key, mine, spec
-            )
+        grads, positions = _sum_over_queries(grads, (k, v), positions, shared, slab, block_key, plane, spec)
     else:
         positions = _skip_queries(positions, shared, slab, block_key, plane, spec)
     free(shared.keys, slot)
 
-    if key < plane.length:
+    if key < plane.length:  # each query head has columns of its own; see `groups.py`
         _, grad_k_head, grad_v_head = find_heads(
-            matrices[0], matrices[1], matrices[2], spec.grad_qkv, plane.column, plane.key_column
+            matrices[0], matrices[1], matrices[2], spec.grad_qkv, plane.column, plane.column
         )
-        sums, factor = (partials, call.length), unless_lone_key(spec.scale * keep_scale, plane.length, spec)
+        sums = (partials if spec.group == 1 else None, call.length)
+        factor = unless_lone_key(spec.scale * keep_scale, plane.length, spec)
         store_gradient(grad_k_head, key, scale_parts(grads[0], factor), sums, KEY, plane, spec)
         store_gradient(grad_v_head, key, scale_parts(grads[1], keep_scale), sums, VALUE, plane, spec)
     return positions

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fusedlayers.backends.triton.attention.hopper.rings import await_free, fill, fill_once_fetched
-from fusedlayers.backends.triton.attention.hopper.tiles import buffer_at, copy_to_shared, fetch
+from fusedlayers.backends.triton.attention.hopper.tiles import buffer_at, copy_to_shared, fetch, row_layout
 from fusedlayers.backends.triton.attention.hopper.work import (
     EXPECTED,
     SLAB,
@@ -20,14 +20,14 @@ from fusedlayers.backends.triton.attention.scores import query_range
 
 
 @gluon.jit
-def _block_of(ticket: gl.tensor, heads: gl.tensor, blocks: gl.tensor, cohort: gl.tensor) -> gl.tuple:
-    """A head of keys, counted over the whole batch, and a block of it.
+def _block_of(ticket: gl.tensor, planes: gl.tensor, blocks: gl.tensor, cohort: gl.tensor) -> gl.tuple:
+    """A plane, and a block of its keys.
 
-    The heads of a cohort alternate. That starts a block well after the one that it waits for, yet soon
+    The planes of a cohort alternate. That starts a block well after the one that it waits for, yet soon
     enough to find its queries and sums in the L2 cache.
     """
     first = ticket // (cohort * blocks) * cohort
-    members, rest = gl.minimum(cohort, heads - first), ticket - first * blocks
+    members, rest = gl.minimum(cohort, planes - first), ticket - first * blocks
     return first + rest % members, blocks - 1 - rest // members
 
 
@@ -39,6 +39,25 @@ def _announce(shared: Shared, index: gl.tensor, key: gl.tensor, position: gl.ten
     shared.blocks.index(2 * slot + 1).store(zero + key)
     fill(shared.keys, slot)
     return slot, position
+
+
+@gluon.jit
+def _fetch_mask(
+    tiles: gl.shared_memory_descriptor,
+    slot: gl.tensor,
+    query: gl.tensor,
+    key: gl.tensor,
+    plane: Plane,
+    spec: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = row_layout(SLAB, spec.warps)
+    down = gl.arange(0, spec.block_queries, gl.SliceLayout(1, layout))[:, None]
+    across = gl.arange(0, SLAB, gl.SliceLayout(0, layout))[None, :]
+    for slab in tl.range(2, disable_licm=True):
+        first = key + slab * SLAB
+        pointers = plane.mask + (query + down) * plane.mask_query_stride + (first + across)
+        inside = (down < plane.length - query) & (across < plane.length - first)
+        copy_to_shared(tiles.index(2 * slot + slab), pointers, inside)
 
 
 @gluon.jit
@@ -59,6 +78,8 @@ def _fetch_queries(
         for row in gl.static_range(1, len(rows)):
             source = stats + (index * (len(rows) - 1) + row - 1) * plane.stats_stride
             copy_to_shared(rows[row].index(slot), source + queries, queries < end)
+        if spec.one_pass.fetches_mask:
+            _fetch_mask(shared.mask[0], slot, query, key, plane, spec)
         fill_once_fetched(shared.queries, slot)
     return position
 
@@ -70,10 +91,10 @@ def load_blocks(
     matrices = sources[0]
     keys_position, queries_position = 0, 0
     ticket = gl.atomic_add(counter, 1, sem="relaxed")
-    heads, blocks = call.batch * (spec.heads // spec.group), gl.cdiv(call.length, spec.block_keys)
-    while ticket < heads * blocks:
-        head, block = _block_of(ticket, heads, blocks, cohort)
-        plane, key = plane_at(call, head * spec.group, spec), block * spec.block_keys
+    planes, blocks = call.batch * spec.heads, gl.cdiv(call.length, spec.block_keys)
+    while ticket < planes * blocks:
+        index, block = _block_of(ticket, planes, blocks, cohort)
+        plane, key = plane_at(call, index, spec), block * spec.block_keys
         if key < plane.length:
             slot, keys_position = _announce(shared, plane.index, key, keys_position)
             _, k_head, v_head = find_heads(
@@ -84,9 +105,7 @@ def load_blocks(
                 fetch(buffer_at(shared.k, 2 * slot + slab), k_head, start, plane.length, plane, spec)
                 fetch(buffer_at(shared.v, 2 * slot + slab), v_head, start, plane.length, plane, spec)
             fill_once_fetched(shared.keys, slot)
-            for member in tl.range(spec.group, disable_licm=True):
-                mine = plane if spec.group == 1 else plane_at(call, plane.index + member, spec)
-                queries_position = _fetch_queries(shared, sources, key, queries_position, mine, spec)
+            queries_position = _fetch_queries(shared, sources, key, queries_position, plane, spec)
         ticket = gl.atomic_add(counter, 1, sem="relaxed")
     slot, keys_position = _announce(shared, -1, 0, keys_position)
     fill_once_fetched(shared.keys, slot)

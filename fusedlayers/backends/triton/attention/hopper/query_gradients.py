@@ -90,10 +90,9 @@ def sum_query_gradients(
     position = gl.to_tensor(0)
     block, keys_position = await_block(shared, gl.to_tensor(0))
     while block.index >= 0:
-        for member in tl.range(spec.group, disable_licm=True):
-            plane = plane_at(call, block.index + member, spec)
-            position = _add_shares(
-                shared, targets, sums, block.slot, position, block.key, call.length, plane, spec
-            )
+        plane = plane_at(call, block.index, spec)
+        position = _add_shares(
+            shared, targets, sums, block.slot, position, block.key, call.length, plane, spec
+        )
         free(shared.keys, block.slot)
         block, keys_position = await_block(shared, keys_position)

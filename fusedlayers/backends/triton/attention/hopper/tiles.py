@@ -26,8 +26,8 @@ def product_layout(columns: int, warps: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _row_layout(width: int, warps: int) -> gl.BlockedLayout:
-    """Each thread moves 16 bytes of a row."""
+def row_layout(width: int, warps: int) -> gl.BlockedLayout:
+    """Each thread moves eight values of a row."""
     return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
 
 
@@ -79,7 +79,7 @@ def _pointers_and_bounds(
 ) -> gl.tuple:
     width: gl.constexpr = spec.head_parts[part]
     size: gl.constexpr = part_size(part, spec.head_size, spec.head_parts)
-    layout: gl.constexpr = _row_layout(width, spec.warps)
+    layout: gl.constexpr = row_layout(width, spec.warps)
     down = gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
     across = gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
     inside = down < end - start

@@ -28,6 +28,7 @@ class Shared(NamedTuple):
     q: gl.tuple
     grad: gl.tuple  # of the context
     statistics: gl.tuple
+    mask: gl.tuple  # if it is fetched, one ring of [queries, keys] for each slab
     scores: Ring
     grad_scores: gl.shared_memory_descriptor  # [keys, queries]
 
@@ -38,21 +39,22 @@ class Call(NamedTuple):
     tensors: gl.tuple
     batch: gl.tensor
     length: gl.tensor
+    mask_strides: gl.tuple
     threshold: gl.tensor
     site: gl.tensor
 
 
 class Block(NamedTuple):
-    index: gl.tensor  # of the first plane among those that share these keys; negative if no work is left
+    index: gl.tensor  # of the plane; negative if no work is left
     key: gl.tensor
     slot: gl.tensor
 
 
 @gluon.jit
 def plane_at(call: Call, index: gl.tensor, spec: gl.constexpr) -> Plane:
-    cu_seqlens, origins, key_bias, key_extents, seed = call.tensors
-    scalars = (call.batch, call.length, 0, 0, 0, 0, call.threshold, call.site)
-    return find_plane(index, cu_seqlens, origins, key_bias, key_extents, None, seed, scalars, spec)
+    cu_seqlens, origins, key_bias, key_extents, mask, seed = call.tensors
+    scalars = (call.batch, call.length) + call.mask_strides + (call.threshold, call.site)  # noqa: RUF005
+    return find_plane(index, cu_seqlens, origins, key_bias, key_extents, mask, seed, scalars, spec)
 
 
 @gluon.constexpr_function
