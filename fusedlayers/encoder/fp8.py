@@ -12,7 +12,7 @@ from fusedlayers.ops.op import MAX_WIDTH
 from fusedlayers.runtime.host import Tensor
 
 FP8_FLAG = "_fusedlayers_fp8"  # an attribute of a layer, which only those that ask for FP8 have
-# At this width FP8 already needs 8192 tokens to gain. Narrower layers have not been measured.
+# At this width FP8 already needs over 8000 real tokens to gain. Narrower layers have not been measured.
 LEAST_WIDTH = 384
 
 

@@ -16,7 +16,7 @@ from fusedlayers.runtime.planner import Slot
 
 def least_rows(width: int) -> int:
     """With fewer, rounding the weights costs more than the products gain."""
-    return 2048 if width >= 768 else 8192
+    return 2048 if width >= 768 else 16384
 
 
 def _stored(context: Context, parts: tuple[Projection, ...]) -> StoredWeights:
