@@ -49,6 +49,7 @@ class Planner:
         self.float32, self.int32 = host.dtypes["float32"], host.dtypes["int32"]
         self.buffers: list[Slot] = []
         self.steps: list[Step] = []
+        self.carried: dict[Any, Any] = {}  # what a launcher leaves for its next launch in this plan
 
     def given(self, shape: Sequence[int], dtype: DType, aligned: bool, strides: tuple[int, ...]) -> Slot:
         """A slot for a tensor that the caller will pass in."""

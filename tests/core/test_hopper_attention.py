@@ -1,10 +1,11 @@
-"""Which calls the Gluon attention kernels take, and that they compile. Only a GPU can run them."""
+"""Which calls the Gluon attention takes, and that it and the normed product compile. Only a GPU runs them."""
 
 import unittest
 from unittest import mock
 
 from fusedlayers.backends.protocols.attention import Attention, Columns, Heads, Sequences
 from fusedlayers.backends.protocols.common import NO_DROPOUT, Dropout, Rows
+from fusedlayers.backends.protocols.norm import NormWeights, Residual
 from fusedlayers.encoder.description import HeadLayout
 from fusedlayers.runtime.host import Chip
 from fusedlayers.runtime.planner import Planner
@@ -17,16 +18,17 @@ HOPPER = Chip("cuda", 90, 132)
 
 
 def attention_call(
-    chip=HOPPER, dtype="bfloat16", head_size=64, key_heads=2, first=0, causal=False, dropout=0.0
+    chip=HOPPER, dtype="bfloat16", head_size=64, key_heads=2, first=0, causal=False, dropout=0.0, mask=None
 ):
     """A plan, Q, K and V, the description of their attention, and its context."""
     plan = Planner(ShapesOnlyHost(chip), False)
-    matrix = plan.empty((600, 8 + 6 * head_size), dtype)
+    matrix = plan.empty((608, 8 + 6 * head_size), dtype)
     qkv = Heads(*(Columns(matrix, first + 2 * part * head_size) for part in range(3)))
     layout = HeadLayout(2, key_heads, head_size, 0.125, 0)
     drops = Dropout(dropout, plan.empty((2,), "int32"), 0) if dropout else NO_DROPOUT
-    attention = Attention(Sequences(2, 300, Rows(600)), layout, causal, drops)
-    return plan, qkv, attention, plan.empty((600, 2 * head_size), dtype)
+    mask = mask and plan.empty((1, 1, 304, 304), mask)
+    attention = Attention(Sequences(2, 304, Rows(608)), layout, causal, drops, mask)
+    return plan, qkv, attention, plan.empty((608, 2 * head_size), dtype)
 
 
 def served(version="3.6.0", context_changes=None, **options):
@@ -47,10 +49,14 @@ def print_compiled_kernels():
     from fusedlayers.backends.triton import backend as kernels
     from fusedlayers.backends.triton import launch
 
-    plan, qkv, attention, context = attention_call()
-    with mock.patch("fusedlayers.backends.triton.attention.hopper.choice._CHECKED_VERSIONS", ("",)):
+    plan, qkv, attention, context = attention_call(key_heads=1, causal=True, mask="bfloat16")
+    with mock.patch("fusedlayers.backends.triton.launch._CHECKED_VERSIONS", ("",)):
         attended = kernels.attention_forward(plan, qkv, attention, context, True)
         kernels.attention_backward(plan, qkv, attention, attended, context, qkv, True)
+        rows, weight = Rows(2**15), plan.empty((256, 512), "bfloat16")
+        x, skip = (plan.empty((rows.total, width), "bfloat16") for width in (512, 256))
+        norm, residual = NormWeights(None, None, 1e-5, False), Residual(skip, None, NO_DROPOUT)
+        kernels.normed_linear(plan, rows, x, weight, True, norm, residual, None, None)
     with mock.patch.object(launch, "compiled_step", lambda kernel, *_: print(kernel.name)):
         for step in plan.steps:
             step.load()
@@ -67,14 +73,14 @@ class ChoiceTest(unittest.TestCase):
         a_context_of_another_dtype={"context_changes": {"dtype": "float32"}},
         an_unaligned_context={"context_changes": {"aligned": False}},
         unaligned_columns={"first": 4},
-        a_causal_mask={"causal": True},
         an_unmeasured_head_size={"head_size": 48},
     )
     def test_they_decline(self, options):
         self.assertEqual(served(**options), (False, False))
 
-    def test_grouped_keys_take_one_pass_too(self):
-        self.assertEqual(served(key_heads=1), (True, True))
+    @for_each(grouped_keys={"key_heads": 1}, a_causal_mask={"causal": True}, a_full_mask={"mask": "bool"})
+    def test_they_also_take(self, options):
+        self.assertEqual(served(**options), (True, True))
 
     def test_of_dropout_over_padded_rows_they_take_only_the_backward(self):
         self.assertEqual(served(dropout=0.1), (False, True))
@@ -95,5 +101,8 @@ class CompileTest(unittest.TestCase):
                 "hopper_attention_forward_kernel",
                 "prepare_queries_kernel",
                 "_hopper_attention_backward_kernel",
+                "sum_groups_kernel",
+                "_clear_moments_kernel",
+                "hopper_normed_product_kernel",
             ],
         )

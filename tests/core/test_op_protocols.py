@@ -9,7 +9,7 @@ from fusedlayers.backends.protocols.fp8 import Fp8Kernels
 from fusedlayers.backends.protocols.loss import LossKernels
 from fusedlayers.backends.protocols.matmul import MatmulKernels
 from fusedlayers.backends.protocols.mhc import MhcKernels
-from fusedlayers.backends.protocols.norm import NormKernels, SumKernels
+from fusedlayers.backends.protocols.norm import BlockNormKernels, NormKernels, SumKernels
 from fusedlayers.backends.protocols.tokens import TokenKernels
 from fusedlayers.dispatch import load_backend
 from tests.support.environment import require
@@ -31,3 +31,4 @@ class OpProtocolTest(unittest.TestCase):
         require("triton")
         assert_meets(load_backend("triton"), AdaNormKernels, Fp8Kernels, LossKernels, MhcKernels, SumKernels)
         assert_meets(load_backend("triton"), AttentionKernels, MatmulKernels, NormKernels, TokenKernels)
+        assert_meets(load_backend("triton"), BlockNormKernels)

@@ -11,6 +11,7 @@ from tests.pytorch.models import RotaryGatedLayer
 from tests.pytorch.op_calls import CALLS
 from tests.pytorch.op_support import TorchOps
 from tests.pytorch.support import layer_inputs, patched, results, stock_layer
+from tests.pytorch.test_attention_kernels import LONG_CASES, Problem
 from tests.support.cases import LayerCase, kernel_route, separate_buffers
 from tests.support.environment import ON_GPU
 
@@ -38,17 +39,19 @@ def packed_rotary_gated():
 
 
 def long_heads():
-    """These reach the Gluon attention kernels, and the products that add the residual."""
-    found = []
-    for head_size, skip_padding in ((64, False), (32, True), (72, True)) if ON_GPU else ((16, True),):
-        case = ODD._replace(length=2 * ODD.length - 1, head_size=head_size, ffn=40)
-        with kernel_route("hopper"):
-            found.append(
-                results(
-                    patched(stock_layer(case, DTYPE), skip_padding=skip_padding), layer_inputs(case, DTYPE)
-                )
-            )
-    return found
+    """These reach the Gluon attention kernels, and the products that add the residual or apply the norm."""
+    long = ODD._replace(length=2 * ODD.length - 1, head_size=16, ffn=40)
+    cases = [(long, True)]
+    if ON_GPU:
+        masked = long._replace(heads=4, head_size=64, mask="float_per_head")
+        cases = [(long._replace(head_size=size), size != 64) for size in (32, 64, 72)]
+        cases += [(masked, True), (masked._replace(length=136), False)]
+    with kernel_route("hopper"):
+        found = [
+            results(patched(stock_layer(case, DTYPE), skip_padding=skip_padding), layer_inputs(case, DTYPE))
+            for case, skip_padding in cases
+        ]
+    return found + ([Problem(LONG_CASES["packed_causal_groups"], DTYPE).launch()] if ON_GPU else [])
 
 
 def stand_alone_ops():

@@ -1,5 +1,6 @@
 """The launchers of products, norms and partial sums, against float64."""
 
+import functools
 import itertools
 import unittest
 from typing import NamedTuple
@@ -11,12 +12,13 @@ from fusedlayers.backends.protocols.common import NO_DROPOUT, ROW_TILE, Dropout,
 from fusedlayers.backends.protocols.matmul import Activation
 from fusedlayers.backends.protocols.norm import NormWeights, Residual, Sums
 from fusedlayers.backends.triton import backend as kernels
+from fusedlayers.backends.triton.launch import allows_own_ordering
 from fusedlayers_torch.host import host_for
 from tests.pytorch.support import DEVICE, poisoned_buffers, random_tensor
 from tests.support.accuracy import assert_accurate
 from tests.support.bounds import checked_addresses
 from tests.support.cases import kernel_route
-from tests.support.environment import DTYPES, ON_GPU, for_each
+from tests.support.environment import DTYPES, ON_GPU, for_each, needs_gpu
 from tests.support.execute import execute
 
 EPS, RATE = 1e-5, 0.25
@@ -233,6 +235,81 @@ class NormTest(unittest.TestCase):
 
         grad = case.matrix(case.width, 1)
         case.check(case.run(program, grad), lambda grad: [grad.sum(0)], grad)
+
+
+@needs_gpu
+class NormedProductTest(unittest.TestCase):
+    """The product whose epilogue applies the norm."""
+
+    def program(self, plan, rows, seed, x, skip, weight, *vectors, rate=0.0, rms=False, transposed=True):
+        """Three launches, so that each mark replaces the other."""
+        if not allows_own_ordering(plan):
+            self.skipTest("it needs Hopper, and a release of Triton with which it has been run")
+        branch_bias, scale, shift = (None, vectors[1], None) if rms else vectors
+        norm, found = NormWeights(scale, shift, EPS, rms, unit_offset=rms), []
+        for launch in range(3):
+            summed = plan.empty(skip.shape, skip.dtype) if launch else None
+            stats = plan.empty((rows.total, 2), plan.float32) if launch == 2 else None
+            residual = Residual(skip, branch_bias, Dropout(rate, seed if rate else None, 3))
+            skip = kernels.normed_linear(plan, rows, x, weight, transposed, norm, residual, summed, stats)
+            found.append(skip)
+        return [*found, summed, stats]
+
+    def inputs(self, case):
+        vectors = [random_tensor(case.width, dtype=case.dtype, seed=seed) for seed in range(4, 7)]
+        skip = case.matrix(case.width, 2) + 3 * vectors[0]
+        return [case.matrix(case.hidden, 1), skip, case.weight(case.width, case.hidden), *vectors]
+
+    @for_each(
+        base=(Case(9001, 768, 3072), {}),
+        dropout=(Case(4001, 768, 768, "float16", packed=True), {"rate": RATE}),
+        live=(Case(9001, 384, 200, live=4003), {}),
+        one_live=(Case(9001, 384, 200, live=1), {}),
+        one_tile=(Case(40000, 128, 72), {"transposed": False}),
+        nine_tiles=(Case(5000, 1152, 136), {"rms": True}),
+        widest=(Case(3000, 2048, 136), {}),
+    )
+    def test_is_accurate_and_repeats(self, variant):
+        case, options = variant[0]._replace(route="hopper"), variant[1]
+        scales = case.scales(case.width, site=3) if "rate" in options else torch.ones(())
+
+        def formula(x, skip, weight, branch_bias, scale, shift):
+            found = []
+            for _ in range(3):
+                if "rms" in options:
+                    summed = skip + x @ weight.T
+                    skip, mean = functional.rms_norm(summed, scale.shape, 1 + scale, EPS), 0 * summed[:, 0]
+                else:
+                    summed = skip + functional.linear(x, weight, branch_bias) * scales.to(x.dtype)
+                    skip, mean = functional.layer_norm(summed, scale.shape, scale, shift, EPS), summed.mean(1)
+                found.append(skip)
+            return *found, summed, mean, ((summed - mean[:, None]).square().mean(1) + EPS).rsqrt()
+
+        inputs = self.inputs(case)
+        stored = [
+            *inputs[:2],
+            inputs[2].T.contiguous() if "transposed" in options else inputs[2],
+            *inputs[3:],
+        ]
+        found, again = (case.run(functools.partial(self.program, **options), SEED, *stored) for _ in range(2))
+        case.check([*found[:4], *found[4].T], formula, *inputs)
+        for first, second in zip(found, again, strict=True):
+            self.assertTrue(torch.equal(first[: case.used], second[: case.used]))
+
+    def test_launches_on_many_streams_share_the_chip(self):
+        case = Case(3000, 2048, 136, route="hopper")
+        inputs, found = self.inputs(case), []
+        expected = case.run(self.program, SEED, *inputs)[2]
+        torch.cuda.synchronize()
+        gate = torch.cuda.Stream()
+        with torch.cuda.stream(gate):
+            torch.cuda._sleep(10**9)  # so that all are queued before any starts
+        for index in range(12):
+            with torch.cuda.stream(torch.cuda.Stream(priority=-(index % 3))):
+                torch.cuda.current_stream().wait_stream(gate)
+                found.append(case.run(self.program, SEED, *inputs)[2])
+        torch.cuda.synchronize()
+        self.assertTrue(all(torch.equal(out, expected) for out in found))
 
 
 def whole_numbers(*shape):

@@ -101,6 +101,23 @@ class NormKernels(SumKernels, Protocol):
 class BlockNormKernels(NormKernels, Protocol):
     """What an encoder's blocks need besides."""
 
+    def normed_linear(
+        self,
+        plan: Planner,
+        rows: Rows,
+        x: Slot,
+        weight: Slot,
+        transposed: bool,
+        norm: NormWeights,
+        residual: Residual,
+        summed: Slot | None,
+        stats: Slot | None,
+    ) -> Slot | None:
+        """`norm_forward` of `x @ weight` in one kernel. Returns `out`, or None if two kernels are better.
+
+        `residual` has a skip, and neither scales nor clamps.
+        """
+
     def finish_two_sums(self, plan: Planner, first: Sums, second: Sums) -> list[Slot | None]:
         """`finish_sums` of the one and then of the other, in one launch."""
 

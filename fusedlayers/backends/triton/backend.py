@@ -28,6 +28,7 @@ from fusedlayers.backends.triton.matmul.linear import (
     weight_gradient,
 )
 from fusedlayers.backends.triton.matmul.low_rank import add_from_low_rank, factor_gradient, to_low_rank
+from fusedlayers.backends.triton.matmul.normed import normed_linear
 from fusedlayers.backends.triton.matmul.resizing import cast_rows, copy_columns, resized
 from fusedlayers.backends.triton.mhc.gradient import streams_gradient
 from fusedlayers.backends.triton.mhc.projection import phi_gradient, project_streams
@@ -92,6 +93,7 @@ __all__ = [
     "norm_backward",
     "norm_forward",
     "norm_to_fp8",
+    "normed_linear",
     "pack_tokens",
     "phi_gradient",
     "project_streams",

@@ -19,8 +19,9 @@ class Hidden(NamedTuple):
     """The states between two blocks, or their gradient, which is the sum of both fields'."""
 
     values: Slot
-    operand: Slot | None = None  # a copy for the next block's first product
+    operand: Slot | None = None  # for the next block's first product
     fp8: Fp8Rows | None = None  # in its place, if that block runs in FP8
+    stats: Slot | None = None  # of that block's norm, if it comes first and has made the operand
 
 
 class InnerGrads(NamedTuple):
@@ -65,18 +66,23 @@ class PlannedBlock(ABC):
         name = plan.host.dtype_names[x.dtype]
         self.x, self.width, self.compute = x, x.shape[-1], plan.dtypes[context.precision.products or name]
         self.stats = plan.empty((rows.total, 2), plan.float32) if keep and self.norm else None
-        is_summed = self._product_can_add_residual()
+        result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
+        reaches_residual = self._product_reaches_residual()
+        is_summed = reaches_residual and not block.dropout
         if block.fp8:
             self.projected_out, bias = self._fp8_products(states, x if is_summed else None), None
         else:
-            self.projected_out, bias = self._products(states, x if is_summed else None, keep)
+            hidden = self._last_operand(states, keep)
+            may_normalize = reaches_residual and result == x.dtype and not (following and following.fp8)
+            if may_normalize and (normed := self._normed_product(hidden, keep, following)):
+                return normed
+            self.projected_out, bias = self._last_product(hidden, x if is_summed else None)
         branch, self.summed = self._tail(keep), None
         if is_summed and block.norm_first:
             return Hidden(branch)
-        result = plan.dtypes[context.precision.after_block(name, block.norm_first)]
         if self.scales.columns and self.scales.columns.dtype != result:
             result = plan.float32
-        out, second, _ = outputs_for_next(context, plan.empty(x.shape, result), following)
+        out, second = outputs_for_next(context, plan.empty(x.shape, result), following)[:2]
         clamps = block.tail.clamps and result == plan.dtypes["float16"]
         residual = None if is_summed else Residual(x, bias, self.dropout, self.scales, clamps)
         if block.norm_first:
@@ -100,8 +106,7 @@ class PlannedBlock(ABC):
             )
         return Hidden(out, second)
 
-    def _products(self, states: Hidden, residual: Slot | None, keep: bool) -> tuple[Slot, Slot | None]:
-        """The last product's result, and the bias that the residual kernel still has to add."""
+    def _last_operand(self, states: Hidden, keep: bool) -> Slot:
         context, block, x = self.context, self.block, states.values
         kernels, plan, rows = context.kernels, context.plan, context.rows
         planes = itertools.count(2)  # after those of the branch's dropout and of drop-path
@@ -109,23 +114,57 @@ class PlannedBlock(ABC):
         self.last = Product(context, [block.out], self.compute, self.dropout.site, planes)
         self.first.prepare_weights(self.last)
         self.first.keeps_cast = not self.casts_again
-        if block.norm_first:
+        if block.norm_first and states.operand:
+            self.operand, self.stats = states.operand, states.stats
+        elif block.norm_first:
             self.operand = plan.empty((rows.total, self.width), self.compute)
             kernels.norm_forward(plan, rows, x, self.operand, self.norm, stats=self.stats)
         elif states.operand or x.dtype == self.compute:
             self.operand = states.operand or x
         else:
             self.operand = kernels.cast_rows(plan, rows, x, self.compute)
-        if residual:
-            return self.last.added_to(residual, self.inner_forward(self.operand, keep)), None
-        adds_bias = bool(block.tail.norm or block.tail.scale)  # backward reads the branch with its bias
-        projected = self.last.forward(self.inner_forward(self.operand, keep), adds_bias)
-        return projected, None if adds_bias else self.last.bias
+        return self.inner_forward(self.operand, keep)
 
-    def _product_can_add_residual(self) -> bool:
-        """If nothing lies between the two, and their sum belongs in the product's 16-bit dtype."""
+    def _last_product(self, hidden: Slot, residual: Slot | None) -> tuple[Slot, Slot | None]:
+        """Its result, and the bias that the residual kernel still has to add."""
+        if residual:
+            return self.last.added_to(residual, hidden), None
+        tail = self.block.tail
+        adds_bias = bool(tail.norm or tail.scale)  # backward reads the branch with its bias
+        return self.last.forward(hidden, adds_bias), None if adds_bias else self.last.bias
+
+    def _normed_product(self, hidden: Slot, keep: bool, following: Block | None) -> Hidden | None:
+        """The block's result, if its last product can apply the next norm: its own, or `following`'s."""
+        context, plan, last, norm_first = self.context, self.context.plan, self.last, self.block.norm_first
+        owner = following if norm_first else self.block
+        if owner is None or owner.norm_first != norm_first or owner.norm.skipped:
+            return None
+        summed = plan.empty(self.x.shape, self.x.dtype)
+        stats = plan.empty((context.rows.total, 2), plan.float32) if keep else None
+        normed = context.kernels.normed_linear(
+            plan,
+            context.rows,
+            hidden,
+            last.weight,
+            last.transposed,
+            context.norm(owner.norm),
+            Residual(self.x, last.bias, self.dropout),
+            summed if keep or norm_first else None,
+            stats,
+        )
+        if normed is None:
+            return None
+        self.scales, self.summed = BranchScales(), None
+        if norm_first:
+            return Hidden(summed, normed, stats=stats)
+        if keep:
+            self.summed, self.stats = summed, stats
+        return Hidden(normed)
+
+    def _product_reaches_residual(self) -> bool:
+        """If at most dropout lies between the two, and their sum belongs in the product's 16-bit dtype."""
         x, block, tail, plan = self.x, self.block, self.block.tail, self.context.plan
-        between = (block.out.adapters, block.dropout, tail.drop_path, tail.norm, tail.scale, tail.clamps)
+        between = (block.out.adapters, tail.drop_path, tail.norm, tail.scale, tail.clamps)
         kept_as = norm_input_dtype(plan, self.width, x.dtype)
         return x.aligned and x.dtype == kept_as == self.compute != plan.float32 and not any(between)
 

@@ -30,7 +30,7 @@ class PlannedEmbeddings:
             plan.float32 if context.precision.float32_norms else self.tables[0].dtype,
         )
         leading = (rows,) if context.rows.packed else (sequences.batch, sequences.length)
-        out, second, _ = outputs_for_next(context, plan.empty((*leading, self.width), dtype), following)
+        out, second = outputs_for_next(context, plan.empty((*leading, self.width), dtype), following)[:2]
         if keep:
             self.kept = {
                 "entries": plan.empty((len(self.tables), rows), plan.int32),

@@ -86,6 +86,12 @@ def _allows_blas(plan: Planner, rows: Rows, dtype: DType) -> bool:
     return not (rows.packed and plan.chip.is_hopper and dtype != plan.float32)
 
 
+def suits_gluon(plan: Planner, rows: Rows, x: Slot, weight: Slot, addend: Slot) -> bool:
+    """Whether a product is one for the Gluon kernels, where BLAS is no rival."""
+    tiles = product_tiles(plan, rows._replace(packed=True), x, weight, Epilogue(addend=addend))
+    return bool(tiles and tiles.kernel)
+
+
 def product_tiles(
     plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue
 ) -> ProductTiles | None:

@@ -60,6 +60,7 @@ class _ProductSpec(ActivationSpec):
     first_bounded: int = 0
     scales_result: bool = False
     classes: int = 0  # of `Exponentials`
+    band_group: int = 8  # see `tile_corner`
 
 
 @triton.jit
@@ -107,10 +108,11 @@ def column_slices(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def tile_corner(index: tl.tensor, rows: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """Neighbouring tiles share a group of eight row bands, which keeps both operands in L2."""
+    """Neighbouring tiles share a group of row bands, which keeps both operands in L2."""
+    group: tl.constexpr = spec.band_group
     across: tl.constexpr = (spec.columns + spec.block_columns - 1) // spec.block_columns
-    first_band, within = index // (8 * across) * 8, index % (8 * across)
-    bands = tl.minimum(tl.cdiv(rows, spec.block_rows) - first_band, 8)
+    first_band, within = index // (group * across) * group, index % (group * across)
+    bands = tl.minimum(tl.cdiv(rows, spec.block_rows) - first_band, group)
     return (first_band + within % bands) * spec.block_rows, within // bands * spec.block_columns
 
 

@@ -1,104 +1,31 @@
-"""The product of `product.py` in Gluon, for Hopper, with each tile's epilogue hidden behind the next tile.
-
-One warp streams operands into a ring in shared memory. Two warp groups take tiles in turn: while one holds
-the tensor cores, the other runs its epilogue. Triton's interpreter cannot run this.
-"""
+"""The product of `product.py` in Gluon, for Hopper, with each tile's epilogue hidden behind the next tile."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.fp8.scales import bound_factor, load_scales, rescale
-from fusedlayers.backends.triton.gluon_kernels import GluonKernel, new_barriers
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel
 from fusedlayers.backends.triton.matmul.epilogue import (
     exponentiate,
     finish_tile,
     store_band_sums,
     zero_unused_bands,
 )
+from fusedlayers.backends.triton.matmul.pipeline_hopper import (
+    close_pipeline,
+    multiply,
+    open_pipeline,
+    start_load,
+    start_store,
+    stream_operands,
+    tile_buffers,
+    tile_count,
+)
 from fusedlayers.backends.triton.matmul.product import column_slices, tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
-
-# Renamed after Triton 3.6.
-_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
-_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
-
-
-@gluon.jit
-def _buffers(count: gl.constexpr, matrix: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    block: gl.constexpr = matrix.block_type.shape
-    return gl.allocate_shared_memory(matrix.dtype, [count, block[0], block[1]], matrix.layout)
-
-
-@gluon.jit
-def _tile_count(rows: gl.tensor, spec: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(rows, spec.block_rows) * ((spec.columns + spec.block_columns - 1) // spec.block_columns)
-
-
-@gluon.jit
-def _stream_operands(
-    x: tma.tensor_descriptor,
-    weight: tma.tensor_descriptor,
-    ring: gl.tuple,
-    rows: gl.tensor,
-    spec: gl.constexpr,
-) -> None:
-    x_ring, weight_ring, filled, emptied = ring
-    position = 0
-    for index in range(gl.program_id(0), _tile_count(rows, spec), gl.num_programs(0)):
-        row, column = tile_corner(index, rows, spec)
-        for k in range(0, spec.depth, spec.block_depth):
-            slot = position % spec.stages
-            mbarrier.wait(emptied.index(slot), (position // spec.stages + 1) % 2)
-            ready = filled.index(slot)
-            mbarrier.expect(ready, x.block_type.nbytes + weight.block_type.nbytes)
-            _load(x, [row, k], ready, x_ring.index(slot))
-            if spec.transposed:
-                _load(weight, [column, k], ready, weight_ring.index(slot))
-            else:
-                _load(weight, [k, column], ready, weight_ring.index(slot))
-            position = (position + 1) % (2 * spec.stages)
-
-
-@gluon.jit
-def _signal(barrier: gl.shared_memory_descriptor, wanted: gl.tensor) -> None:
-    tl.debug_barrier()  # one thread signals for all the group's warps
-    mbarrier.arrive(barrier, pred=wanted)
-
-
-@gluon.jit
-def _multiply(
-    ring: gl.tuple,
-    position: gl.tensor,
-    others_turn: gl.shared_memory_descriptor,
-    layout: gl.constexpr,
-    spec: gl.constexpr,
-) -> gl.tensor:
-    x_ring, weight_ring, filled, emptied = ring
-    total = gl.zeros([spec.block_rows, spec.block_columns], gl.float32, layout)
-    slot = 0
-    for k in range(0, spec.depth, spec.block_depth):
-        earlier_slot, slot = slot, position % spec.stages
-        mbarrier.wait(filled.index(slot), position // spec.stages % 2)
-        weight = weight_ring.index(slot)
-        if spec.transposed:
-            weight = weight.permute((1, 0))
-        pending = warpgroup_mma(x_ring.index(slot), weight, total, is_async=True)
-        total = warpgroup_mma_wait(1, (pending,))
-        _signal(emptied.index(earlier_slot), k > 0)
-        position += 1
-    mbarrier.arrive(others_turn)
-    total = warpgroup_mma_wait(0, (total,))
-    _signal(emptied.index(slot), True)
-    return total
 
 
 @gluon.jit
@@ -138,8 +65,8 @@ def _write_slice(
     fence_async_shared()
     tl.debug_barrier()
     if side_out is not None:
-        _store(side_out, [row, column], staging.index(part))
-    _store(out, [row, column], out_buffer)
+        start_store(side_out, [row, column], staging.index(part))
+    start_store(out, [row, column], out_buffer)
 
 
 @gluon.jit
@@ -168,7 +95,7 @@ def _compute_tiles(
         factor = bound_factor(bound, gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0])), spec)
 
     first = gl.program_id(0) + group * gl.num_programs(0)
-    for index in range(first, _tile_count(rows, spec), 2 * gl.num_programs(0)):
+    for index in range(first, tile_count(rows, spec), 2 * gl.num_programs(0)):
         row, first_column = tile_corner(index, rows, spec)
         tma.store_wait(0)
         tl.debug_barrier()
@@ -176,7 +103,7 @@ def _compute_tiles(
             mbarrier.expect(prefetched, spec.slices * side_in.block_type.nbytes)
             for part in gl.static_range(spec.slices):
                 corner = [row, first_column + part * width]
-                _load(side_in, corner, prefetched, staging.index(part))
+                start_load(side_in, corner, prefetched, staging.index(part))
         down = gl.arange(0, spec.block_rows, gl.SliceLayout(1, layout))
         across = gl.arange(0, spec.block_columns, gl.SliceLayout(0, layout))
         columns = first_column + across
@@ -186,7 +113,7 @@ def _compute_tiles(
             addend = gl.load(bias + columns, columns < spec.columns, other=0.0)
 
         mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
-        total = _multiply(ring, position, turns.index(1 - group), layout, spec)
+        total = multiply(ring, position, turns.index(1 - group), layout, spec)
         if column_scales is not None:
             total = rescale(total, scales, factor, columns, spec)
         elif shifts is not None:
@@ -235,15 +162,9 @@ def hopper_product_kernel(
     site: gl.int32,
     spec: gl.constexpr,
 ) -> None:
-    ring = (
-        _buffers(spec.stages, x),
-        _buffers(spec.stages, weight),
-        new_barriers(spec.stages, 1),
-        new_barriers(spec.stages, 1),
-    )
-    turns, prefetched = new_barriers(2, 1), new_barriers(2, 1)
+    ring, turns, prefetched = open_pipeline(x, weight, spec)
     buffers: gl.constexpr = spec.slices if side_in is None and side_out is None else spec.slices + 2
-    first_staging, second_staging = _buffers(buffers, out), _buffers(buffers, out)
+    first_staging, second_staging = tile_buffers(buffers, out), tile_buffers(buffers, out)
     rows = live_rows(total_rows, live)
     if live is not None and partials is not None:
         offsets = gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0]))
@@ -264,16 +185,9 @@ def hopper_product_kernel(
                 _compute_tiles,
                 (1, matrices, vectors, ring, turns, prefetched.index(1), second_staging, dropout, rows, spec),
             ),
-            (_stream_operands, (x, weight, ring, rows, spec)),
+            (stream_operands, (x, weight, ring, rows, spec)),
         ],
         [4, 1],  # warps, and then registers, of all but the first
         [232, 40],
     )
-    # This also keeps the compiler from giving an unused barrier's memory to a buffer. When the GPU switches
-    # between processes, it would write that barrier's state over the buffer's values.
-    for index in gl.static_range(spec.stages):
-        mbarrier.invalidate(ring[2].index(index))
-        mbarrier.invalidate(ring[3].index(index))
-    for group in gl.static_range(2):
-        mbarrier.invalidate(turns.index(group))
-        mbarrier.invalidate(prefetched.index(group))
+    close_pipeline(ring, turns, prefetched, spec)
