@@ -75,7 +75,7 @@ class ArrayHost(Host):
     """Fresh buffers read as NaN, so a kernel that is skipped or runs out of turn shows."""
 
     def __init__(self, xp, chip, gpu=None):
-        dtypes = {name: np.dtype(name) for name in ("float32", "float16", "int8", "int32", "bool")}
+        dtypes = {name: np.dtype(name) for name in ("float32", "float16", "int8", "int32", "int64", "bool")}
         super().__init__(chip, dtypes, xp.__name__, gpu)
         self.xp = xp
 

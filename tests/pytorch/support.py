@@ -120,9 +120,8 @@ def poisoned_buffers():
     """Fresh float buffers hold NaN, so that reading what no kernel wrote shows."""
 
     def allocator(host, shape, dtype):
-        return lambda: torch.full(
-            shape, float("nan") if dtype.is_floating_point else POISON, dtype=dtype, device=host.device
-        )
+        poison = float("nan") if dtype.is_floating_point else 0x7F if dtype.itemsize == 1 else POISON
+        return lambda: torch.full(shape, poison, dtype=dtype, device=host.device)
 
     with fresh_plans(), mock.patch.object(TorchHost, "allocator", allocator):
         yield
