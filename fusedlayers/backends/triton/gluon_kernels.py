@@ -20,6 +20,12 @@ class GluonKernel(Kernel):
         return f"{super().descriptor_type(dtype, block)[:-1]},{layout!r}>"
 
 
+@gluon.constexpr_function
+def product_layout(columns: int, warps: int, depth: int = 16) -> gl.NVMMADistributedLayout:
+    """Each warp holds 16 rows. `depth` is that of one instruction."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, depth])
+
+
 @gluon.jit
 def new_barriers(slots: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [slots, 1], mbarrier.MBarrierLayout())

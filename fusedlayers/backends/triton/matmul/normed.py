@@ -6,12 +6,13 @@ import triton.language as tl
 
 from fusedlayers.backends.protocols.common import Rows
 from fusedlayers.backends.protocols.norm import NormWeights, Residual
-from fusedlayers.backends.triton.launch import Kernel, Spec, Tiling, allows_own_ordering, cdiv
+from fusedlayers.backends.triton.launch import Kernel, Spec, allows_own_ordering, cdiv
 from fusedlayers.backends.triton.matmul.linear import suits_gluon
+from fusedlayers.backends.triton.matmul.product import product_tilings
 from fusedlayers.runtime.planner import Planner, Slot
 from fusedlayers.runtime.sizes import smaller
 
-_TILE, _STEP = 128, 64
+_TILE = 128
 _MOST_TILES_ACROSS = 16
 # The saving does not grow with the depth, but the cost of a few idle multiprocessors does.
 _DEEPEST = 4096
@@ -27,7 +28,7 @@ class _NormedSpec(Spec):
     unit_offset: bool
     block_rows: int = _TILE
     block_columns: int = _TILE
-    block_depth: int = _STEP
+    block_depth: int = 64
     band_group: int = 1  # a row's tiles go to neighbouring programs
 
 
@@ -75,16 +76,12 @@ def normed_linear(
     spec = _NormedSpec(columns, depth, transposed, norm.rms, norm.unit_offset, warps=4, stages=5)
     moments, mark = _moments_and_mark(plan, rows, across)
     out = plan.empty(skip.shape, skip.dtype)
-    weight_tiling = (
-        Tiling((columns, depth), (_TILE, _STEP)) if transposed else Tiling((depth, columns), (_STEP, _TILE))
-    )
-    result = Tiling((rows.total, columns), (_TILE, _TILE))
     hopper_normed_product_kernel.launch(
         plan,
         smaller(cdiv(rows.total, _TILE), plan.chip.multiprocessors // across) * across,
         (x, weight, out, skip, summed, bias, norm.weight, norm.bias, stats, moments, dropout.seed, rows.live),
         (rows.total, mark, norm.eps, *dropout.scalars),
         spec,
-        (Tiling((rows.total, depth), (_TILE, _STEP)), weight_tiling, *[result] * 3),
+        product_tilings(rows, spec),
     )
     return out

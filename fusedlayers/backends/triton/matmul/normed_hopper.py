@@ -11,11 +11,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from fusedlayers.backends.triton.dropout import dropout_keys, dropout_scales_at
-from fusedlayers.backends.triton.gluon_kernels import GluonKernel
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel, product_layout
 from fusedlayers.backends.triton.matmul.pipeline_hopper import (
     close_pipeline,
     multiply,
     open_pipeline,
+    position_after,
     start_load,
     start_store,
     stream_operands,
@@ -24,11 +25,6 @@ from fusedlayers.backends.triton.matmul.pipeline_hopper import (
 )
 from fusedlayers.backends.triton.matmul.product import tile_corner
 from fusedlayers.backends.triton.tiles import live_rows
-
-
-@gluon.constexpr_function
-def _product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -51,7 +47,7 @@ def _await_moments(words: gl.tensor, mark: gl.tensor, eps: gl.tensor, spec: gl.c
     """Each whole row's mean and inverse deviation. `words` is [tiles across, rows]."""
     across: gl.constexpr = spec.columns // spec.block_columns
     padded: gl.constexpr = 8 if across <= 8 else 16
-    layout: gl.constexpr = _product_layout(padded)
+    layout: gl.constexpr = product_layout(padded, spec.warps)
     tiles = gl.arange(0, padded, gl.SliceLayout(0, layout))[None, :]
     rows = gl.arange(0, spec.block_rows, gl.SliceLayout(1, layout))[:, None]
     pointers = words + gl.minimum(tiles, across - 1) * spec.block_rows + rows
@@ -63,7 +59,7 @@ def _await_moments(words: gl.tensor, mark: gl.tensor, eps: gl.tensor, spec: gl.c
     mean = gl.sum(gl.where(tiles < across, means, 0.0), 1) / across
     apart = means - mean[:, None]
     total = gl.sum(gl.where(tiles < across, squares + apart * apart * spec.block_columns, 0.0), 1)
-    result: gl.constexpr = gl.SliceLayout(1, _product_layout(spec.block_columns))
+    result: gl.constexpr = gl.SliceLayout(1, product_layout(spec.block_columns, spec.warps))
     inverse_deviation = tl.rsqrt(total / spec.columns + eps)
     return (
         gl.convert_layout(mean, result, assert_trivial=True),
@@ -97,10 +93,9 @@ def _compute_tiles(
     out, residual, summed = matrices
     bias, norm_weight, norm_bias, stats, moments = vectors
     rows, mark, eps = scalars
-    steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
     across: gl.constexpr = spec.columns // spec.block_columns
-    layout: gl.constexpr = _product_layout(spec.block_columns)
-    position, parity = group * steps % (2 * spec.stages), 0
+    layout: gl.constexpr = product_layout(spec.block_columns, spec.warps)
+    position, parity = position_after(0, group, spec), 0
 
     first = gl.program_id(0) + group * gl.num_programs(0)
     for index in tl.range(first, tile_count(rows, spec), 2 * gl.num_programs(0), disable_licm=True):
@@ -114,15 +109,14 @@ def _compute_tiles(
         if bias is not None:
             addend = gl.load(bias + column + offsets)
 
-        mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
-        tile = multiply(ring, position, turns.index(1 - group), layout, spec)
+        tile = multiply(group, ring, position, turns, parity, layout, spec)
         mbarrier.wait(prefetched, parity)  # any later, and dropout's factors would spill
         if bias is not None:
             tile += addend.to(gl.float32)[None, :]
         if dropout[0] is not None:
             tile *= dropout_scales_at(dropout[:2], (row, column, down, offsets), dropout[2], dropout[3], True)
         tile += staging.load(layout).to(gl.float32)
-        position, parity = (position + 2 * steps) % (2 * spec.stages), 1 - parity
+        position, parity = position_after(position, 2, spec), 1 - parity
 
         _post_moments(moments + index * spec.block_rows, tile, mark, spec)
         if summed is not None:

@@ -60,14 +60,26 @@ def _signal(barrier: gl.shared_memory_descriptor, wanted: gl.tensor) -> None:
 
 
 @gluon.jit
+def position_after(position: gl.tensor, tiles: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    """In the ring, counted over two laps, once the operands of that many tiles have passed."""
+    steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
+    return (position + tiles * steps) % (2 * spec.stages)
+
+
+@gluon.jit
 def multiply(
+    group: gl.constexpr,
     ring: gl.tuple,
     position: gl.tensor,
-    others_turn: gl.shared_memory_descriptor,
+    turns: gl.shared_memory_descriptor,
+    parity: gl.tensor,
     layout: gl.constexpr,
     spec: gl.constexpr,
 ) -> gl.tensor:
+    """A warp group's next tile, when its turn comes. `parity` is that of the tiles it has finished."""
     x_ring, weight_ring, filled, emptied = ring
+    mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
+    others_turn = turns.index(1 - group)
     total = gl.zeros([spec.block_rows, spec.block_columns], gl.float32, layout)
     slot = 0
     for k in range(0, spec.depth, spec.block_depth):

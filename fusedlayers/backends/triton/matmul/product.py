@@ -1,7 +1,7 @@
 """A matrix product with bias, activation and dropout, or their backward, in its epilogue."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -205,6 +205,17 @@ def _product_kernel(
             _store(out, row, column, end, tile, spec)
 
 
+def product_tilings(rows: Rows, spec: Any, slices: int = 1) -> tuple[Tiling, ...]:
+    """For `x`, the weight, and three matrices of the result's shape."""
+    weight = (
+        Tiling((spec.columns, spec.depth), (spec.block_columns, spec.block_depth))
+        if spec.transposed
+        else Tiling((spec.depth, spec.columns), (spec.block_depth, spec.block_columns))
+    )
+    result = Tiling((rows.total, spec.columns), (spec.block_rows, spec.block_columns // slices))
+    return Tiling((rows.total, spec.depth), (spec.block_rows, spec.block_depth)), weight, *[result] * 3
+
+
 def product(
     plan: Planner,
     tiles: ProductTiles,
@@ -246,13 +257,7 @@ def product(
     tilings: tuple[Tiling, ...] = ()
     if tiles.resident:
         programs = smaller(programs, tiles.resident * plan.chip.multiprocessors)
-        weight_tiling = (
-            Tiling((columns, depth), (tiles.columns, tiles.depth))
-            if transposed
-            else Tiling((depth, columns), (tiles.depth, tiles.columns))
-        )
-        result = Tiling(shape, (tiles.rows, tiles.columns // tiles.slices))
-        tilings = (Tiling((rows.total, depth), (tiles.rows, tiles.depth)), weight_tiling, *[result] * 3)
+        tilings = product_tilings(rows, spec, tiles.slices)
     tensors = (x, weight, out, epilogue.side_in, side_out, epilogue.bias, partials, dropout.seed, rows.live)
     kernel = tiles.kernel or _product_kernel
     vectors = row_scales, column_scales, bound and bound.parts, shifts, labels, summaries

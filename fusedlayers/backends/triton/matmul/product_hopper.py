@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from fusedlayers.backends.triton.dropout import dropout_keys
 from fusedlayers.backends.triton.fp8.scales import bound_factor, load_scales, rescale
-from fusedlayers.backends.triton.gluon_kernels import GluonKernel
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel, product_layout
 from fusedlayers.backends.triton.matmul.epilogue import (
     exponentiate,
     finish_tile,
@@ -18,6 +18,7 @@ from fusedlayers.backends.triton.matmul.pipeline_hopper import (
     close_pipeline,
     multiply,
     open_pipeline,
+    position_after,
     start_load,
     start_store,
     stream_operands,
@@ -85,11 +86,10 @@ def _compute_tiles(
     _out, side_in, _side_out, bias, _partials = matrices
     row_scales, column_scales, bound, shifts, labels, summaries, total_rows = vectors
     width: gl.constexpr = spec.block_columns // spec.slices
-    steps: gl.constexpr = (spec.depth + spec.block_depth - 1) // spec.block_depth
     depth: gl.constexpr = 16 if column_scales is None else 32  # of one instruction
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, spec.block_columns, depth])
-    slice_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, depth])
-    position, parity = group * steps % (2 * spec.stages), 0
+    layout: gl.constexpr = product_layout(spec.block_columns, spec.warps, depth)
+    slice_layout: gl.constexpr = product_layout(width, spec.warps, depth)
+    position, parity = position_after(0, group, spec), 0
     factor = 1.0
     if bound is not None:
         factor = bound_factor(bound, gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0])), spec)
@@ -112,8 +112,7 @@ def _compute_tiles(
         elif bias is not None and shifts is None:
             addend = gl.load(bias + columns, columns < spec.columns, other=0.0)
 
-        mbarrier.wait(turns.index(group), (parity + 1 - group) % 2)
-        total = multiply(ring, position, turns.index(1 - group), layout, spec)
+        total = multiply(group, ring, position, turns, parity, layout, spec)
         if column_scales is not None:
             total = rescale(total, scales, factor, columns, spec)
         elif shifts is not None:
@@ -123,7 +122,7 @@ def _compute_tiles(
             total += addend.to(gl.float32)[None, :]
         if side_in is not None:
             mbarrier.wait(prefetched, parity)
-        position, parity = (position + 2 * steps) % (2 * spec.stages), 1 - parity
+        position, parity = position_after(position, 2, spec), 1 - parity
 
         slices: gl.tuple = ()
         for part in gl.static_range(spec.slices):

@@ -12,7 +12,6 @@ from fusedlayers.backends.triton.attention.hopper.tiles import (
     buffer_at,
     buffers,
     fetch,
-    product_layout,
     scale_rows,
     start_pair_products,
     start_weighted,
@@ -28,7 +27,7 @@ from fusedlayers.backends.triton.attention.planes import (
 )
 from fusedlayers.backends.triton.attention.remainders import remainders_of
 from fusedlayers.backends.triton.attention.scores import Place, finish_softmax, key_ranges
-from fusedlayers.backends.triton.gluon_kernels import GluonKernel
+from fusedlayers.backends.triton.gluon_kernels import GluonKernel, product_layout
 
 
 @gluon.jit

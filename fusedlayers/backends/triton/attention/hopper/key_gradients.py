@@ -10,7 +10,6 @@ from fusedlayers.backends.triton.attention.hopper.tiles import (
     await_products,
     buffer_at,
     in_registers,
-    product_layout,
     start_pair_products,
     start_weighted,
     zero_tile,
@@ -41,6 +40,7 @@ from fusedlayers.backends.triton.attention.scores import (
     query_range,
     unless_lone_key,
 )
+from fusedlayers.backends.triton.gluon_kernels import product_layout
 
 
 @gluon.jit

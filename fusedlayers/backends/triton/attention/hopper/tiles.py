@@ -14,15 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from fusedlayers.backends.triton.attention.planes import Head, Plane, part_size
+from fusedlayers.backends.triton.gluon_kernels import product_layout
 
 # Renamed after Triton 3.6.
 copy_to_shared = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
-
-
-@gluon.constexpr_function
-def product_layout(columns: int, warps: int) -> gl.NVMMADistributedLayout:
-    """Each warp holds 16 rows."""
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
