@@ -44,22 +44,36 @@ def served(version="3.6.0", context_changes=None, **options):
         return bool(forward_spec(shared, qkv, context)), bool(one_pass_spec(shared, qkv, qkv, context))
 
 
+def plan_attention(kernels, **options):
+    plan, qkv, attention, context = attention_call(**options)
+    attended = kernels.attention_forward(plan, qkv, attention, context, True)
+    kernels.attention_backward(plan, qkv, attention, attended, context, qkv, True)
+    return plan
+
+
+def plan_normed_product(kernels):
+    plan, rows = Planner(ShapesOnlyHost(HOPPER), False), Rows(2**15)
+    x, skip = (plan.empty((rows.total, width), "bfloat16") for width in (512, 256))
+    norm, residual = NormWeights(None, None, 1e-5, False), Residual(skip, None, NO_DROPOUT)
+    kernels.normed_linear(plan, rows, x, plan.empty((256, 512), "bfloat16"), True, norm, residual, None, None)
+    return plan
+
+
 def print_compiled_kernels():
     """Runs in a process without the interpreter."""
     from fusedlayers.backends.triton import backend as kernels
     from fusedlayers.backends.triton import launch
 
-    plan, qkv, attention, context = attention_call(key_heads=1, causal=True, mask="bfloat16")
-    with mock.patch("fusedlayers.backends.triton.launch._CHECKED_VERSIONS", ("",)):
-        attended = kernels.attention_forward(plan, qkv, attention, context, True)
-        kernels.attention_backward(plan, qkv, attention, attended, context, qkv, True)
-        rows, weight = Rows(2**15), plan.empty((256, 512), "bfloat16")
-        x, skip = (plan.empty((rows.total, width), "bfloat16") for width in (512, 256))
-        norm, residual = NormWeights(None, None, 1e-5, False), Residual(skip, None, NO_DROPOUT)
-        kernels.normed_linear(plan, rows, x, weight, True, norm, residual, None, None)
+    with mock.patch.object(launch, "_CHECKED_VERSIONS", ("",)):
+        plans = (
+            plan_attention(kernels),
+            plan_attention(kernels, key_heads=1, causal=True, mask="bfloat16"),
+            plan_normed_product(kernels),
+        )
     with mock.patch.object(launch, "compiled_step", lambda kernel, *_: print(kernel.name)):
-        for step in plan.steps:
-            step.load()
+        for plan in plans:
+            for step in plan.steps:
+                step.load()
 
 
 class ChoiceTest(unittest.TestCase):
@@ -95,14 +109,10 @@ class CompileTest(unittest.TestCase):
         program = "from tests.core.test_hopper_attention import print_compiled_kernels as run; run()"
         result = run_python("-c", program, FUSEDLAYERS_TEST_COMPILE_ONLY="1")
         self.assertEqual(result.returncode, 0, result.stderr[-3000:])
-        self.assertEqual(
-            result.stdout.split(),
-            [
-                "hopper_attention_forward_kernel",
-                "prepare_queries_kernel",
-                "_hopper_attention_backward_kernel",
-                "sum_groups_kernel",
-                "_clear_moments_kernel",
-                "hopper_normed_product_kernel",
-            ],
+        attention = (
+            "hopper_attention_forward_kernel",
+            "prepare_queries_kernel",
+            "_hopper_attention_backward_kernel",
         )
+        normed = "_clear_moments_kernel", "hopper_normed_product_kernel"
+        self.assertEqual(result.stdout.split(), [*attention, *attention, "sum_groups_kernel", *normed])
