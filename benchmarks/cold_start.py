@@ -12,21 +12,21 @@ import torch
 
 from benchmarks import timing
 from benchmarks.job_variants import FUSED, JobVariant, Options
-from benchmarks.jobs import Batch, Job
+from benchmarks.jobs import Batch, Batches, Job
 from benchmarks.workers import Figures, cores
 
 _LATER_STEPS = 300
 
 
-def _changing_batches(run: JobVariant) -> Iterator[Batch]:
+def changing_batches(source: Batches) -> Iterator[Batch]:
     """Every tenth is cut to a random size, as the last of an epoch or a small request is."""
-    sizes = random.Random(0)
-    for number, batch in enumerate(itertools.chain.from_iterable(run.batches.rounds(0)), 1):
-        size = run.job.batch if number % 10 else sizes.randint(1, run.job.batch)
+    job, sizes = source.job, random.Random(0)
+    for number, batch in enumerate(itertools.chain.from_iterable(source.rounds(0)), 1):
+        size = job.batch if number % 10 else sizes.randint(1, job.batch)
         batch = {name: tensor[:size] for name, tensor in batch.items()}
-        if run.job.is_text:
+        if job.is_text:
             length = int(batch["attention_mask"].sum(1).max())
-            batch |= {name: batch[name][:, :length].contiguous() for name in ("input_ids", "attention_mask")}
+            batch |= {name: ids[:, :length].contiguous() for name, ids in batch.items() if ids.dim() == 2}
         yield batch
 
 
@@ -43,7 +43,7 @@ def measure(job: Job, options: Options) -> Iterator[Figures]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
         run = JobVariant(job, FUSED, options)
-        batches = _changing_batches(run)
+        batches = changing_batches(run.batches)
         first = next(batches)
         yield {"cores": cores()}
 

@@ -1,5 +1,6 @@
 """The benchmark of whole jobs: its batches, its check, its processes and its report."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -10,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import job_report, job_variants, jobs, profiling, publish, report, texts, workers
+from benchmarks import cold_start, job_report, job_variants, jobs, profiling, publish, report, texts, workers
 from tests.support.environment import for_each, installed, run_python
 
 needs_transformers = unittest.skipUnless(installed("transformers"), "needs transformers")
@@ -50,6 +51,15 @@ class BatchesTest(unittest.TestCase):
         rounds = jobs.Batches(jobs.SHORT, "cpu").rounds(0)
         masks = [batch["attention_mask"] for _ in range(3) for batch in next(rounds)]
         self.assertEqual(len({tuple(mask.sum(1).tolist()) for mask in masks}), len(masks))
+
+    @for_each(**{job.label.replace("-", "_"): job for job in jobs.JOBS if job.is_text})
+    def test_a_cold_start_cuts_all_tensors_alike_in(self, job):
+        batches = list(itertools.islice(cold_start.changing_batches(jobs.Batches(job.tiny(), "cpu")), 100))
+        self.assertGreater(len({len(batch["input_ids"]) for batch in batches}), 1)
+        for batch in batches:
+            self.assertTrue(batch["attention_mask"][:, -1].any())
+            for tensor in batch.values():
+                self.assertEqual(tensor.shape, batch["input_ids"].shape[: tensor.dim()])
 
     @needs_transformers
     def test_texts_have_the_job_s_lengths(self):
