@@ -10,6 +10,9 @@ from benchmarks.jobs import JOBS, Job
 from benchmarks.workers import Task
 
 COMPILING = (COMPILED, FUSED_COMPILED, GRAPHED)
+# Neighbours are prepared together. A graphed peer keeps its memory while it waits, and a compiled one keeps
+# its activations while backward compiles, so the two stand apart.
+_ORDER = (FUSED, GRAPHED, EAGER, COMPILED, FUSED_COMPILED)
 
 
 def _cost(job: Job, variant: str) -> int:
@@ -34,5 +37,5 @@ def tasks(variants: Collection[str] | None, options: Options, tiny: bool = False
         found.append(
             Task(f"cold {job.name}", FUSED, functools.partial(cold_start.measure, sized(job), options))
         )
-    found.sort(key=lambda task: task.variant == FUSED_COMPILED)  # a run that is cut off loses these first
+    found.sort(key=lambda task: _ORDER.index(task.variant))
     return [task for task in found if variants is None or task.variant in variants]

@@ -20,7 +20,7 @@ class Task(NamedTuple):
     name: str
     variant: str
     work: Callable[[], Iterator[Figures]]
-    cost: int = 0  # the rank of its preparation's length; the longest start first
+    cost: int = 0  # the rank of its preparation's length
 
 
 def cores() -> int:
@@ -100,16 +100,16 @@ def _prepare(workers: Sequence[_Worker], deadline: float) -> Iterator[tuple[Task
 def run(tasks: Sequence[Task], parallel: int, deadline: float) -> Iterator[tuple[Task, Figures]]:
     """Figures as they come. A task that fails, or takes over `deadline` seconds to prepare, gives an `error`.
 
-    `parallel` tasks are prepared at once, and then measured in the order given.
+    Each `parallel` tasks in the order given are prepared at once, and then measured.
     """
-    by_cost = sorted(tasks, key=lambda task: -task.cost)
     for first in range(0, len(tasks), parallel):
-        group, workers = by_cost[first : first + parallel], []
+        group, workers = tasks[first : first + parallel], []
+        longest = max(task.cost for task in group)
         try:
             for task in group:  # the longest set the group's time, so the others give way to them
-                workers.append(_Worker(task, min(10, 2 * (group[0].cost - task.cost))))
+                workers.append(_Worker(task, min(10, 2 * (longest - task.cost))))
             yield from _prepare(workers, deadline)
-            for worker in sorted(workers, key=lambda worker: tasks.index(worker.task)):
+            for worker in workers:
                 if worker.is_ready:
                     yield from ((worker.task, figures) for figures in worker.measure())
                 worker.stop()
