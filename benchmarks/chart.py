@@ -1,4 +1,4 @@
-"""Draws the ratios that do not depend on the host's speed: whole jobs first, then layers and ops."""
+"""Draws the ratios that a slow host cannot flatter: whole jobs first, then layers and ops."""
 
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
         names, (speeds, peers) = list(groups[title]), zip(*groups[title].values(), strict=True)
         labels = [f"{name} (vs {peer})" for name, peer in zip(names, peers, strict=True)]
         colours = ["#e08a1e" if "inference" in name or "embedding" in name else "#2a6fb0" for name in names]
-        axes.bar_label(axes.barh(labels, speeds, color=colours), fmt="%.2fx", padding=3)
+        bars = axes.barh(labels, speeds, color=colours)
+        axes.bar_label(bars, fmt="%.2fx", padding=3, bbox={"color": "white", "pad": 0})
         axes.axvline(1, color="black", linewidth=0.8)
         axes.invert_yaxis()
         axes.margins(x=0.12, y=0.01)

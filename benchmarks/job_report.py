@@ -112,7 +112,7 @@ def tables(results: dict[str, Any]) -> list[str]:
         for variant, figures in variants.items()
     }
     if costs := [figures["add_microseconds"] for figures in runs.values() if "add_microseconds" in figures]:
-        parts.append(f"In these runs, `x + x` cost the host {min(costs):.0f} to {max(costs):.0f} µs.")
+        parts.append(f"`x + x` cost the host {min(costs):.0f} to {max(costs):.0f} µs.")
     if caveats := [f"- {run} {caveat}." for run, figures in runs.items() for caveat in _caveats(figures)]:
         parts.append("\n".join(caveats))
     return parts
