@@ -88,15 +88,15 @@ def _allows_blas(plan: Planner, rows: Rows, dtype: DType) -> bool:
 
 def suits_gluon(plan: Planner, rows: Rows, x: Slot, weight: Slot, addend: Slot) -> bool:
     """Whether a product is one for the Gluon kernels, where BLAS is no rival."""
-    tiles = product_tiles(plan, rows._replace(packed=True), x, weight, Epilogue(addend=addend))
+    tiles = product_tiles(plan, rows, x, weight, Epilogue(addend=addend), only_ours=True)
     return bool(tiles and tiles.kernel)
 
 
 def product_tiles(
-    plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue
+    plan: Planner, rows: Rows, x: Slot, weight: Slot, epilogue: Epilogue, *, only_ours: bool = False
 ) -> ProductTiles | None:
     """Our kernel's tiles, or None where BLAS is the better choice."""
-    allows_blas = _allows_blas(plan, rows, x.dtype)
+    allows_blas = not only_ours and _allows_blas(plan, rows, x.dtype)
     if x.dtype == plan.float32:
         return None if allows_blas else _FLOAT32
     first, second = weight.shape
